@@ -1,0 +1,55 @@
+"""The ``jupyter sandbox`` command. Each module holds one command or a family of them.
+
+Exit status: 0 on success, 1 on failure, 2 on wrong usage. A user's mistake never gives a traceback.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ..errors import SandboxError
+
+# command -> module. A module is imported only when one of its commands is wanted, and defines each as
+# `<command>_command`.
+_COMMANDS = {
+    "setup": "setup",
+    "doctor": "doctor",
+    "install": "install",
+    "policy": "policy",
+    "ps": "kernels",
+    "kill": "kernels",
+    "stop": "kernels",
+    "gc": "gc",
+    "allow": "egress",
+    "revoke": "egress",
+    "audit": "audit",
+    "diff": "undo",
+    "undo": "undo",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (SandboxError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group("jupyter sandbox", cls=_Commands)
+@click.version_option(package_name="jupyter-sandbox")
+def main() -> None:
+    """Set up, inspect and control Sandboxed Python kernels."""

@@ -1,0 +1,106 @@
+"""The Linux system calls that the standard library lacks, and child processes that die with us."""
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int, what: str) -> int:
+    """Turn the -1 of a call into ``libc`` into an OSError that names the call."""
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0, data: str = "") -> None:
+    names = os.fsencode(source), os.fsencode(target), kind.encode() or None
+    checked(libc.mount(*names, ctypes.c_ulong(flags), data.encode() or None), f"mount {target}")
+
+
+def enter_namespaces(flags: int = 0) -> None:
+    """Enter a private mount namespace and those in ``flags``; an ordinary user becomes root inside them."""
+    uid, gid = os.geteuid(), os.getegid()
+    checked(libc.unshare(flags | CLONE_NEWNS | (CLONE_NEWUSER if uid else 0)), "unshare")
+    if uid:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+
+
+def _prctl(option: int, value: object) -> None:
+    checked(libc.prctl(option, value, 0, 0, 0), "prctl")
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that made it ends. A change of user clears this."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent dies, so that it can be waited for."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _close_all_but(keep: Iterable[int]) -> None:
+    """Point every other descriptor at /dev/null.
+
+    Closing them would free numbers that inherited objects still hold, and close again when collected.
+    """
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, null, *keep}:
+        os.dup2(null, fd, inheritable=False)
+    os.close(null)
+
+
+def fork(name: str, main: Callable[[], int | None], keep: Iterable[int] = ()) -> int:
+    """Run ``main`` in a child that dies with this process and holds only the descriptors in ``keep``.
+
+    Returns the child's pid; what ``main`` returns is its exit status. Call it from the main thread.
+    """
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        die_with_parent()
+        # The first process of a new pid namespace sees its parent as 0.
+        if os.getppid() in (parent, 0):
+            _prctl(_PR_SET_NAME, name.encode())
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            _close_all_but(keep)
+            status = main() or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError, ValueError):
+            sys.stderr.flush()
+        os._exit(status)
