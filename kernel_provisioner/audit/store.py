@@ -1,0 +1,113 @@
+"""The folder of logs: their paths, their locks and how long they are kept."""
+
+import fcntl
+import os
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import SandboxError
+from ..state import checked_name
+from .record import AuditError
+from .seal import SEAL_SIZE
+
+# A `struct flock` for the whole file. Unlike flock(2), these locks can be tested without being taken, so a
+# reader never gets in a writer's way.
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+def log_path(state: Path, kernel_id: str) -> Path:
+    return state / "logs" / f"{checked_name(kernel_id)}.jsonl"
+
+
+def seal_path(log: Path) -> Path:
+    return log.with_suffix(".seal")
+
+
+def read_seal(log: Path) -> bytes:
+    """The line in a log's seal file, without its padding. Empty if there is none."""
+    try:
+        with seal_path(log).open("rb") as file:
+            return file.read(SEAL_SIZE).rstrip(b" ")
+    except FileNotFoundError:
+        return b""
+
+
+def try_lock(fd: int) -> bool:
+    """Become a log's writer until ``fd`` is closed, unless it has one."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_live(log: Path) -> bool:
+    try:
+        with log.open("rb") as file:
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
+    except FileNotFoundError:
+        return False
+    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+
+
+def last_written(state: Path) -> dict[str, float]:
+    """When each log was last written, by kernel id, oldest first. A seal whose log is gone counts."""
+    times: dict[str, float] = {}
+    for pattern in ("*.seal", "*.jsonl"):
+        for path in (state / "logs").glob(pattern):
+            with suppress(FileNotFoundError):
+                if _is_id(path.stem):
+                    times[path.stem] = path.stat().st_mtime
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _is_id(name: str) -> bool:
+    try:
+        checked_name(name)
+    except SandboxError:
+        return False
+    return True
+
+
+def resolve_id(state: Path, wanted: str) -> str:
+    """The kernel id that ``wanted`` means: itself, a unique prefix, or ``last`` for the last one written."""
+    known = list(last_written(state))
+    if not known:
+        raise AuditError(f"There are no audit logs in {state / 'logs'}. Each sandboxed kernel writes one.")
+    if wanted == "last":
+        return known[-1]
+    if wanted in known:
+        return wanted
+    found = [name for name in known if wanted and name.startswith(wanted)]
+    if not found:
+        raise AuditError(f"No kernel's id starts with {wanted!r}. `jupyter sandbox audit list` shows them.")
+    if len(found) > 1:
+        raise AuditError(f"{wanted!r} matches {len(found)} kernels, such as {found[-1]} and {found[-2]}.")
+    return found[0]
+
+
+def expire(state: Path, retention_seconds: float | None) -> list[str]:
+    """Drop the logs that have no writer and were last written longer ago than this. Returns their ids."""
+    if retention_seconds is None:
+        return []
+    oldest = time.time() - retention_seconds
+    dropped = []
+    for kernel_id, written in last_written(state).items():
+        if written < oldest and _drop(log_path(state, kernel_id), oldest):
+            dropped.append(kernel_id)
+    return dropped
+
+
+def _drop(log: Path, oldest: float) -> bool:
+    # A seal that has lost its log is dropped under the same lock, so the file is made if it is missing.
+    with open(os.open(log, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
+        if not try_lock(file.fileno()):
+            return False
+        found = os.fstat(file.fileno())
+        if not found.st_nlink or (found.st_size and found.st_mtime >= oldest):
+            return False
+        seal_path(log).unlink(missing_ok=True)
+        log.unlink()
+        return True
