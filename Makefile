@@ -22,3 +22,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.PHONY: test-microvm
+test-microvm: install
+	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 600 tests/microvm
