@@ -1,0 +1,180 @@
+"""The five layers, put together into the policy in force for one folder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from . import bounds, patterns, places
+from .files import read_table
+from .project import enclosing_projects, locate
+from .settings import (
+    PROFILES,
+    SETTINGS,
+    Order,
+    Policy,
+    canonical_names,
+    check_enforced,
+    jsonable,
+    parse_settings,
+)
+from .values import PolicyError
+
+_PATTERNS = ("protect", "hide")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The last layer that changed a setting."""
+
+    layer: str  # profile, administrator, user, traitlets, kernelspec, project or ceiling.
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.layer} ({self.file})" if self.file else self.layer
+
+
+@dataclass(frozen=True)
+class Resolved:
+    policy: Policy
+    origins: dict[str, Origin]
+    ceilings: dict[str, Any]  # As JSON, for ``check_ceiling``.
+    notes: tuple[str, ...]  # For the first cell: each value that was asked for and that a ceiling cut.
+
+
+def resolve(
+    folder: Path,
+    *,
+    traitlets: Mapping[str, Any] = {},
+    kernelspec: Mapping[str, Any] = {},
+    environ: Mapping[str, str] = os.environ,
+    admin_file: Path = places.ADMIN_FILE,
+) -> Resolved:
+    """Read every layer afresh for a notebook in ``folder``. ``traitlets`` holds only those that were set."""
+    folder, home = places.real(folder), places.home_of(environ)
+    defaults, ceilings = read_admin(admin_file, home)
+    user_file = places.user_file(environ)
+    user = read_table(user_file, trusted=True)
+    if user is None and environ.get("JUPYTER_SANDBOX_POLICY"):
+        raise PolicyError(f"JUPYTER_SANDBOX_POLICY names {user_file}, which does not exist.")
+    draft = _Draft(
+        {
+            Origin("administrator", str(admin_file)): defaults,
+            Origin("user", str(user_file)): _layer(user or {}, str(user_file), user_file.parent, home),
+            Origin("traitlets"): _layer(traitlets, "SandboxProvisioner's traitlets", folder, home),
+            Origin("kernelspec"): _layer(kernelspec, "The kernelspec", folder, home),
+        }
+    )
+    root = locate(folder, draft.values["project"], home)
+    draft.carry_patterns(enclosing_projects(root, home), root)
+    above = {place for start in (folder, root) for place in (start, *start.parents)}
+    for place in sorted(above):  # Outermost first.
+        draft.tighten(place / places.PROJECT_FILE, root)
+    draft.protect_file(user_file, root)
+    notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
+    for name, value in draft.values.items():
+        origin = draft.origins[name]
+        check_enforced(name, value, origin.file or f"The {origin.layer}")
+    policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
+    return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
+
+
+def _layer(table: Mapping[str, Any], where: str, base: Path, home: Path) -> dict[str, Any]:
+    return _anchored(parse_settings(table, where), base, home)
+
+
+def _anchored(layer: dict[str, Any], base: Path, home: Path) -> dict[str, Any]:
+    """A trusted layer's values, with its paths made absolute from ``base``."""
+    if "project" in layer:
+        layer["project"] = str(places.real(places.expanded(layer["project"], base, home)))
+    if "mounts" in layer:
+        mounts = (places.real(places.expanded(mount, base, home)) for mount in layer["mounts"])
+        layer["mounts"] = tuple(dict.fromkeys(map(str, mounts)))
+    return layer
+
+
+def read_admin(path: Path, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The administrator's defaults and ceilings."""
+    empty: dict[str, Any] = {"defaults": {}, "ceilings": {}}
+    tables = empty | canonical_names(read_table(path, trusted=True) or {}, str(path), empty)
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise PolicyError(f"{path}: {name} must be a table. Write [{name}] above its settings.")
+    where = f"{path} [ceilings]"
+    ceilings = _anchored(parse_settings(tables["ceilings"], where, ceilings=True), path.parent, home)
+    for name, value in ceilings.items():
+        # A ceiling that the one enforced value cannot exceed (gpus = 0) is true as it stands.
+        if SETTINGS[name].order is Order.NONE and name not in ("gpus", "image"):
+            raise PolicyError(f"{where}: {name} has no ceiling. Set it under [defaults].")
+        if name in _PATTERNS and any(pattern.startswith("!") for pattern in value):
+            raise PolicyError(f"{where}: {name}: a ceiling cannot lift a pattern. Do that under [defaults].")
+    return _layer(tables["defaults"], f"{path} [defaults]", path.parent, home), ceilings
+
+
+class _Draft:
+    """The values so far, and where each came from."""
+
+    def __init__(self, trusted: Mapping[Origin, Mapping[str, Any]]) -> None:
+        chosen = [layer["profile"] for layer in trusted.values() if "profile" in layer]
+        profile = chosen[-1] if chosen else Policy.profile
+        self.values: dict[str, Any] = vars(Policy()) | {"gpus": 0} | PROFILES[profile]
+        self.origins = dict.fromkeys(SETTINGS, Origin("profile"))
+        for origin, layer in trusted.items():
+            # An isolation set in an earlier layer must not weaken a profile whose point is the microVM.
+            if layer.get("profile") == profile == "hostile":
+                self._set("isolation", "microvm", origin)
+            for name, value in layer.items():
+                more = SETTINGS[name].order is Order.MORE
+                self._set(name, bounds.added(self.values[name], value) if more else value, origin)
+        if profile == "hostile" and self.values["isolation"] != "microvm":
+            raise PolicyError(
+                f'The hostile profile needs a microVM, but isolation = "{self.values["isolation"]}" is set '
+                f'by {self.origins["isolation"]}. Remove that, or use profile = "agent".'
+            )
+
+    def _set(self, name: str, value: Any, origin: Origin) -> None:
+        self.values[name], self.origins[name] = value, origin
+
+    def carry_patterns(self, outer_projects: list[Path], root: Path) -> None:
+        """Keep the user's own paths covered in a project that lies inside another."""
+        for name in _PATTERNS:
+            carried = []
+            for pattern in self.values[name]:
+                carried.append(pattern)
+                if patterns.is_anchored(pattern) and not pattern.startswith("!"):
+                    for outer in outer_projects:
+                        carried += patterns.rebase(pattern, outer, root)
+            self.values[name] = bounds.added((), carried)
+
+    def tighten(self, path: Path, root: Path) -> None:
+        for name, wanted in parse_settings(read_table(path, trusted=False) or {}, str(path)).items():
+            value = bounds.tightened(name, wanted, self.values[name], str(path))
+            if name in _PATTERNS:
+                moved = [each for pattern in wanted for each in patterns.rebase(pattern, path.parent, root)]
+                value = bounds.added(self.values[name], moved)
+            if value != self.values[name]:
+                self._set(name, value, Origin("project", str(path)))
+
+    def protect_file(self, path: Path, root: Path) -> None:
+        """A user's file that lies in the project would let the sandbox write its own next policy."""
+        steps = [places.real(step.parent) / step.name for step in (path, *path.parents)]
+        links = [step for step in steps if step.is_symlink()]
+        inside = [each for each in (*links, places.real(path)) if root in each.parents]
+        if inside:
+            own = [patterns.literal(each.relative_to(root)) for each in inside]
+            self._set("protect", bounds.added(self.values["protect"], own), Origin("user", str(path)))
+
+    def clamp(self, ceilings: Mapping[str, Any], origin: Origin) -> tuple[str, ...]:
+        notes = []
+        for name, ceiling in ceilings.items():
+            asked = self.values[name]
+            over = bounds.excess(name, asked, ceiling)
+            if over is not None and self.origins[name].layer not in ("profile", "administrator"):
+                notes.append(
+                    f"{name}: {over} goes beyond the administrator's ceiling "
+                    f"({SETTINGS[name].show(ceiling)}), which applies instead."
+                )
+            if (value := bounds.clamped(name, asked, ceiling)) != asked:
+                self._set(name, value, origin)
+        return tuple(notes)

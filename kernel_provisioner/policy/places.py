@@ -1,0 +1,56 @@
+"""Where a user's things are, going by the environment that came with the request and not by our own."""
+
+import os
+import pwd
+from collections.abc import Mapping
+from pathlib import Path
+
+ADMIN_FILE = Path("/etc/jupyter/sandbox.toml")
+PROJECT_FILE = "jupyter-sandbox.toml"
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def passwd_home(uid: int) -> Path | None:
+    try:
+        return real(pwd.getpwuid(uid).pw_dir or "/")
+    except KeyError:
+        return None
+
+
+def home_of(environ: Mapping[str, str]) -> Path:
+    return real(environ.get("HOME") or passwd_home(os.getuid()) or "/")
+
+
+def expanded(path: str, base: Path, home: Path) -> Path:
+    """A path as a setting gives it, made absolute: ``~`` is ``home``, and the rest start from ``base``."""
+    return home / path[2:] if path == "~" or path.startswith("~/") else base / os.path.expanduser(path)
+
+
+def _from(environ: Mapping[str, str], variable: str, default: Path) -> Path:
+    given = environ.get(variable)
+    return expanded(given, Path(), home_of(environ)).absolute() if given else default
+
+
+def jupyter_config(environ: Mapping[str, str]) -> Path:
+    """As ``jupyter_core.paths.jupyter_config_dir``, which can only read this process's environment."""
+    home = home_of(environ)
+    default = home / ".jupyter"
+    if environ.get("JUPYTER_PLATFORM_DIRS", "0").lower() not in ("no", "n", "false", "off", "0", "0.0"):
+        default = _from(environ, "XDG_CONFIG_HOME", home / ".config") / "jupyter"
+    return _from(environ, "JUPYTER_CONFIG_DIR", default)
+
+
+def jupyter_data(environ: Mapping[str, str]) -> Path:
+    shared = _from(environ, "XDG_DATA_HOME", home_of(environ) / ".local/share")
+    return _from(environ, "JUPYTER_DATA_DIR", shared / "jupyter")
+
+
+def jupyter_runtime(environ: Mapping[str, str]) -> Path:
+    return _from(environ, "JUPYTER_RUNTIME_DIR", jupyter_data(environ) / "runtime")
+
+
+def user_file(environ: Mapping[str, str]) -> Path:
+    return _from(environ, "JUPYTER_SANDBOX_POLICY", jupyter_config(environ) / "sandbox.toml")
