@@ -1,0 +1,170 @@
+"""The agent's requests. Each is answered, in order, by one ``done`` or ``failed``."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Callable
+
+from . import binds, network, processes
+from .control import Control
+from .machine import PORTS, SHARES, Machine, Message
+from .relay import relay
+
+_FOLDER = "/run/kernel"
+_CHANNELS = ("shell", "control", "stdin", "iopub")
+_DRAIN = 1.0  # Seconds to wait for a dead kernel's last messages to reach the host.
+
+
+class _Kernel:
+    """One ipykernel process, and the line-by-line talk with guest/kernel/ inside it."""
+
+    def __init__(self, machine: Machine, config: Message, on_exit: Callable[[int, int], None]) -> None:
+        ours, theirs = socket.socketpair()
+
+        def prepare() -> None:
+            os.setsid()
+            machine.drop_privileges()
+            if config.get("processes"):
+                resource.setrlimit(resource.RLIMIT_NPROC, (config["processes"],) * 2)
+
+        entry = os.path.join(os.path.dirname(__file__), "kernel")
+        with theirs:
+            self._process = subprocess.Popen(
+                [config["python"], entry, str(theirs.fileno())],
+                env=config["env"],
+                cwd="/",
+                pass_fds=[theirs.fileno()],
+                preexec_fn=prepare,
+            )
+        self.pid = self._process.pid
+        self._talk = ours.makefile("rw")
+        threading.Thread(target=self._reap, args=(on_exit,), daemon=True).start()
+
+    def _reap(self, on_exit: Callable[[int, int], None]) -> None:
+        """The first process inherits every orphan, and must wait for them all."""
+        while True:
+            pid, status = os.wait()
+            if pid == self.pid:
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+                on_exit(pid, self._process.returncode)
+                return
+
+    def ask(self, request: Message) -> Message:
+        self._talk.write(json.dumps(request) + "\n")
+        self._talk.flush()
+        line = self._talk.readline()
+        if not line:
+            raise RuntimeError("ipykernel exited as it started")
+        answer: Message = json.loads(line)
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return answer
+
+
+class Agent:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._config: Message = {}
+        self._claimed = False
+        self._relays: list[threading.Thread] = []
+        self._older: set[int] = set()
+        self._exited = threading.Event()
+
+    def run(self) -> None:
+        self._machine.boot()
+        self._control = Control(self._machine.connect())
+        self._answer(self._control.receive())
+        self._control = Control(self._machine.connect())  # The snapshot is taken here.
+        while True:
+            self._answer(self._control.receive())
+
+    def _answer(self, request: Message) -> None:
+        try:
+            answer = {"event": "done", **(getattr(self, "_on_" + request["op"])(request) or {})}
+        except Exception as error:
+            answer = {"event": "failed", "text": str(error) or repr(error)}
+        self._control.send(answer)
+
+    def _on_warm(self, request: Message) -> Message:
+        """Start the kernel. Answers with the files that the snapshot will depend on."""
+        self._config = request
+        binds.keep_image()
+        os.makedirs(_FOLDER)
+        os.chown(_FOLDER, self._machine.kernel_owner, self._machine.kernel_owner)
+        network.start(lambda: self._machine.dial(PORTS["network"]))
+        loaded = self._start_kernel(request)["files"]
+        ours = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
+        mapped = processes.mapped_files(self._kernel.pid) + processes.mapped_files(os.getpid())
+        return {"files": sorted({*loaded, *mapped, *filter(None, ours)})}
+
+    def _start_kernel(self, config: Message) -> Message:
+        self._exited.clear()
+        self._kernel = _Kernel(self._machine, config, self._kernel_exited)
+        return self._kernel.ask({"folder": _FOLDER, "prefix": config["prefix"], "preload": config["preload"]})
+
+    def _kernel_exited(self, pid: int, status: int) -> None:
+        if self._claimed:
+            processes.send([-1], signal.SIGKILL)
+            deadline = time.monotonic() + _DRAIN
+            for thread in self._relays:
+                thread.join(max(0.0, deadline - time.monotonic()))
+            self._control.send({"event": "exited", "status": status})
+        self._exited.set()
+
+    def _on_resume(self, request: Message) -> None:
+        self._machine.resume(request, self._control.send)
+        self._kernel.ask({"op": "resume"})
+        self._connect_channels()
+
+    def _connect_channels(self) -> None:
+        self._relays = []
+        for number, name in enumerate(_CHANNELS, 1):
+            inside = socket.socket(socket.AF_UNIX)
+            inside.connect(f"{_FOLDER}/channel-{number}")
+            self._relays.append(relay(inside, self._machine.dial(PORTS[name])))
+
+    def _on_claim(self, request: Message) -> Message:
+        """Bind the sandbox to its project. Answers ``cold`` if the kernel had to be started anew."""
+        shares = [(f"{SHARES}/{name}", target) for name, target in request["shares"]]
+        shares += self._machine.claim(request["machine"])
+        binds.bind_all(shares, request["image_paths"], self._machine.kernel_owner)
+        network.claim(request["network"])
+        claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes")}
+        shadowed = self._kernel.ask(claim)["shadowed"]
+        if shadowed:
+            # The snapshot holds modules that this kernel would not have imported.
+            processes.send([-self._kernel.pid], signal.SIGKILL)
+            self._exited.wait()
+            self._start_kernel({**self._config, "preload": [], "processes": request["processes"]})
+            self._kernel.ask(claim)
+            self._connect_channels()
+        self._claimed = True
+        return {"cold": bool(shadowed)}
+
+    def _on_mark(self, request: Message) -> None:
+        """Code is about to run: what runs now is not its child."""
+        self._older = processes.listed()
+
+    def _on_flush(self, request: Message) -> None:
+        self._machine.flush()
+
+    def _on_signal(self, request: Message) -> None:
+        processes.send([-self._kernel.pid], request["number"])
+
+    def _on_stop_cell(self, request: Message) -> None:
+        processes.stop_cell(self._kernel.pid, self._older | {os.getpid(), self._kernel.pid})
+
+    def _on_close(self, request: Message) -> None:
+        self._claimed = False
+        with suppress(OSError):
+            os.kill(-1, signal.SIGKILL)
+        self._machine.close()

@@ -1,0 +1,47 @@
+"""The machine under gVisor, where runsc has made the mounts and the host watches from outside."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from . import linux
+from .machine import PRIVATE, UID, Machine
+
+
+class Gvisor(Machine):
+    kernel_owner = 0
+
+    def boot(self) -> None:
+        # Standard input is the one descriptor that a restore connects anew.
+        self._control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, os.dup(0))
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)
+        os.close(null)
+
+    def connect(self) -> socket.socket:
+        return self._control
+
+    def dial(self, port: int) -> socket.socket:
+        stream = socket.socket(socket.AF_UNIX)
+        try:
+            stream.connect(f"{PRIVATE}/ports/host_{port}")
+        except OSError:
+            stream.close()
+            raise
+        return stream
+
+    def drop_privileges(self) -> None:
+        # An ordinary user's sandbox has a single user id, so every shared file belongs to the guest's root.
+        # A user namespace shows that id as the kernel's own, and keeps the agent's powers out of reach.
+        linux.checked(linux.libc.unshare(linux.CLONE_NEWUSER), "unshare")
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{UID} 0 1"), ("gid_map", f"{UID} 0 1")):
+            if os.path.exists(f"/proc/self/{name}"):
+                with open(f"/proc/self/{name}", "w") as file:
+                    file.write(text)
+        linux.forbid_privileges()
+        linux.drop_capabilities()
+
+
+def machine() -> Machine:
+    return Gvisor()

@@ -1,0 +1,100 @@
+"""Starts an ordinary ipykernel that has no key, and later binds it to a project."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import resource
+import socket
+import sys
+import sysconfig
+import time
+import traceback
+from typing import Any
+
+from . import clones, preload
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    line = socket.socket(fileno=descriptor)
+    talk = line.makefile("rw")
+
+    def answer(message: dict[str, Any]) -> None:
+        talk.write(json.dumps(message) + "\n")
+        talk.flush()
+
+    def on_request(*_: object) -> None:
+        request = json.loads(talk.readline())
+        try:
+            answer(kernel.resume() if request["op"] == "resume" else kernel.claim(request))
+        except Exception as error:
+            answer({"error": f"{type(error).__name__}: {error}"})
+        if request["op"] == "claim":
+            loop.remove_handler(descriptor)
+            talk.close()
+            line.close()
+
+    try:
+        kernel = _Kernel(json.loads(talk.readline()))
+    except BaseException:
+        answer({"error": traceback.format_exc(limit=-3)})
+        raise
+    loop = importlib.import_module("tornado.ioloop").IOLoop.current()
+    loop.add_handler(descriptor, on_request, loop.READ)
+    loop.add_callback(lambda: answer({"files": preload.loaded_files()}))
+    kernel.app.start()
+
+
+class _Kernel:
+    def __init__(self, config: dict[str, Any]) -> None:
+        folder = config["folder"]
+        self._layer = sysconfig.get_path("purelib")
+        self._added = set(os.listdir(self._layer))
+        # sys.executable stays in the layer, so that pip installs there. Packages look for their data
+        # beneath the prefix of the environment that they were installed in.
+        sys.prefix = sys.exec_prefix = config["prefix"]
+        ports = {"shell_port": 1, "control_port": 2, "stdin_port": 3, "iopub_port": 4, "hb_port": 5}
+        with open(f"{folder}/connection.json", "w") as file:
+            json.dump({"transport": "ipc", "ip": f"{folder}/channel", "key": "", **ports}, file)
+        sys.argv = ["ipykernel_launcher", "-f", f"{folder}/connection.json"]
+        self.app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
+            parent_handle=1  # Says that a front end launched it, so it prints no advice for a terminal.
+        )
+        self.app.initialize([*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"])
+        # Standard output leads to the runtime's log, which has no use for a second copy of the cells' output.
+        null = os.open(os.devnull, os.O_WRONLY)
+        for stream in (sys.stdout, sys.stderr):
+            copy = getattr(stream, "_original_stdstream_copy", None)
+            if copy is not None:
+                os.dup2(null, copy, inheritable=False)
+        os.close(null)
+        self._warm = preload.Warm(config["preload"])
+        gc.collect()
+        clones.find_generators()
+        gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
+
+    def resume(self) -> dict[str, Any]:
+        clones.reseed(self.app)
+        return {}
+
+    def claim(self, request: dict[str, Any]) -> dict[str, Any]:
+        os.environ.update(request["env"])
+        os.umask(request["umask"])
+        os.chdir(request["cwd"])
+        time.tzset()
+        if request["processes"]:
+            resource.setrlimit(resource.RLIMIT_NPROC, (request["processes"],) * 2)
+        importlib.invalidate_caches()
+        shell = self.app.shell
+        shell.starting_dir = request["cwd"]
+        history = shell.history_manager.dir_hist
+        history[:] = [type(history[0])(request["cwd"])]
+        if "JPY_SESSION_NAME" in request["env"]:
+            shell.user_ns["__session__"] = request["env"]["JPY_SESSION_NAME"]
+        installed = [name for name in os.listdir(self._layer) if name not in self._added]
+        # A .pth file acts as Python starts: an editable install from before the restart, say.
+        hooks = [name for name in installed if name.endswith(".pth")]
+        return {"shadowed": hooks + self._warm.shadowed(installed, os.listdir("."))}

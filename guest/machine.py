@@ -1,0 +1,59 @@
+"""What the agent needs of a backend. A module named after each backend offers ``machine()``."""
+
+from __future__ import annotations
+
+import socket
+from abc import ABC, abstractmethod
+from typing import Any, Callable
+
+Message = dict[str, Any]
+
+UID = 1000  # The kernel's user and group, as it sees them.
+PORTS = {"shell": 1001, "control": 1002, "stdin": 1003, "iopub": 1004, "files": 1005, "network": 1006}
+
+PRIVATE = "/.sandbox/private"  # Out of the kernel's reach.
+SHARES = f"{PRIVATE}/shares"  # The files gate: one entry for each share.
+IMAGE = f"{PRIVATE}/image"  # The root as it was before anything was bound over it.
+
+
+class Machine(ABC):
+    """By the time ``boot`` returns, / takes new folders, and /run, /tmp and the home are writable."""
+
+    kernel_owner = UID
+    """The owner, as the agent sees it, of files that belong to the kernel."""
+
+    @abstractmethod
+    def boot(self) -> None:
+        """Prepare the guest. Called once, before the snapshot."""
+
+    @abstractmethod
+    def connect(self) -> socket.socket:
+        """Wait for the control stream: once after the boot, and once after the restore."""
+
+    @abstractmethod
+    def dial(self, port: int) -> socket.socket:
+        """Open a stream to one of the host's ports. Works only after the restore."""
+
+    @abstractmethod
+    def drop_privileges(self) -> None:
+        """Become the kernel's user for good. Runs between fork and exec."""
+
+    def resume(self, request: Message, report: Callable[[Message], None]) -> None:
+        """Catch up after the restore (``time``, ``seed``) and make ``SHARES`` show the files gate.
+
+        ``report`` sends an event to the warden from any thread: ``{"event": "record", "type": "exec" or
+        "file", "fields": ...}``, or ``{"event": "out_of_memory"}``.
+        """
+        return None
+
+    def claim(self, request: Message) -> list[tuple[str, str]]:
+        """Take the backend's ``attach_scratch`` message. Returns further (source, target) pairs to bind."""
+        return []
+
+    def flush(self) -> None:
+        """Report what has been seen so far. Called when a cell has ended, where the guest reports."""
+        return None
+
+    def close(self) -> None:
+        """Put scratch space in order for the next sandbox. The kernel and its children are gone."""
+        return None

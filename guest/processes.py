@@ -1,0 +1,56 @@
+"""The guest's processes, as its first process sees them."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+_PATIENCE = 1.0  # Seconds that an interrupted child gets before it is killed.
+_KERNEL_THREAD = 0x00200000  # PF_KTHREAD
+
+
+def listed() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def _running(pids: Iterable[int]) -> list[int]:
+    found = []
+    for pid in pids:
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            if fields[0] != b"Z" and not int(fields[6]) & _KERNEL_THREAD:
+                found.append(pid)
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def stop_cell(kernel: int, older: set[int]) -> None:
+    """Interrupt the kernel's process group, and end every process that is not among ``older``."""
+    strays = []
+    for pid in _running(listed() - older):
+        with suppress(OSError):
+            if os.getpgid(pid) != kernel:
+                strays.append(pid)
+    send([-kernel, *strays], signal.SIGINT)
+    deadline = time.monotonic() + _PATIENCE
+    while _running(listed() - older) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    # Each round may miss what is forked during it.
+    while (left := _running(listed() - older)) and time.monotonic() < deadline + _PATIENCE:
+        send(left, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def mapped_files(pid: int) -> list[str]:
+    """The programs and libraries that a process has loaded."""
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as file:
+        fields = (line.rstrip("\n").split(None, 5) for line in file)
+        return sorted({each[5] for each in fields if len(each) == 6 and each[5].startswith("/")})

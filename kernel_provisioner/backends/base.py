@@ -1,0 +1,116 @@
+"""What every backend offers. The contract suite in tests/contract holds each one to it."""
+
+import enum
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from ..images.host import Image
+from ..link import Link, Message
+
+
+class Port(enum.IntEnum):
+    """What the guest may dial. guest/machine.py has the same numbers."""
+
+    SHELL = 1001
+    CONTROL = 1002
+    STDIN = 1003
+    IOPUB = 1004
+    FILES = 1005
+    NETWORK = 1006
+
+    def path(self, folder: Path) -> Path:
+        """The socket behind this port, for the sandbox whose folder is ``folder``."""
+        return folder / "ports" / f"host_{self.value}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a snapshot fixes besides its image. It holds nothing of a project and no secret."""
+
+    cpus: int
+    memory: int | None
+    preload: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)  # Variables that are read as Python starts.
+    programs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """A host folder or file that the files gate serves and the guest binds at ``target``."""
+
+    path: str
+    target: str
+    area: str  # project, mount or scratch
+    writable: bool
+
+
+class Machine(ABC):
+    """A restored sandbox. It dies with the process that restored it."""
+
+    pid: int
+    """A child of this process, which exits when the sandbox has died. All of the sandbox descends from it."""
+
+    monitor: Link | None = None
+    """A link, speaking the gates' protocol, to whatever watches the guest's commands from the host.
+
+    Where there is none the agent reports commands and scratch writes, and they are logged as the guest's.
+    """
+
+    @abstractmethod
+    def files(self) -> tuple[Message, int]:
+        """The files gate's ``attach`` message and its descriptor, which the caller closes. Called first."""
+
+    @abstractmethod
+    def connect(self) -> socket.socket:
+        """The control stream to the agent. It may block until the restore has finished."""
+
+    @abstractmethod
+    def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], Message]:
+        """Give the guest the scratch space kept in ``folder``, which is empty unless this is a restart.
+
+        Returns what the files gate must serve for it, and a message for the guest's ``Machine.claim``.
+        """
+
+    def scratch_used(self) -> int:
+        """The bytes of scratch space that the files gate does not count itself."""
+        return 0
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Begin to destroy the sandbox, without waiting. ``pid`` exits once nothing of it runs."""
+
+    @abstractmethod
+    def diagnosis(self) -> str:
+        """The last words of the runtime, for an error message."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    """The value of the ``isolation`` setting."""
+
+    title: ClassVar[str]
+    """The name in a sentence."""
+
+    patience: float = 60.0
+    """Seconds that a healthy guest may take over a step of its start, on a loaded machine."""
+
+    @abstractmethod
+    def identity(self, image: Image, shape: Shape) -> object:
+        """JSON that changes whenever a snapshot would have to, beyond the image, the agent and the CPU."""
+
+    @abstractmethod
+    def build(self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]) -> None:
+        """Boot, call ``warm`` with the control stream, and then save the guest in the folder ``snapshot``."""
+
+    @abstractmethod
+    def restore(
+        self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
+    ) -> Machine:
+        """Begin a restore. ``folder`` is the sandbox's own, and all ports but FILES listen in it already.
+
+        The first process that the backend forks calls ``enter``, which puts it under the sandbox's limits.
+        """

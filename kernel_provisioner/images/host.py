@@ -1,0 +1,259 @@
+"""The ``host`` image: a description of what a sandbox sees of this machine. Nothing is copied."""
+
+import glob
+import hashlib
+import os
+import subprocess
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from ..errors import SandboxError
+from ..state import private_directory, shipped
+from . import stamps
+
+USER = "sandbox"
+HOME = f"/home/{USER}"
+LAYER = "/opt/sandbox-env"
+"""A virtual environment on top of the host's. It is scratch space, and is where pip installs."""
+
+_SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
+_OLDEST_PYTHON = [3, 9]
+_PROBE_TIMEOUT = 120  # Seconds: an environment on a network disk can be slow to list.
+_MAX_LINKS = 40  # As in Linux.
+
+
+class Image(msgspec.Struct, frozen=True):
+    """All paths are absolute, and the same in the guest as on the host."""
+
+    python: str
+    """The interpreter's real path, which runs the agent."""
+    prefix: str
+    system: tuple[str, ...]
+    """The system's programs: real paths."""
+    environment: tuple[str, ...]
+    """The Python environment: real paths of folders and files. Some may lie beneath ``system``."""
+    links: dict[str, str]
+    """Symbolic links to make: those that lead to the paths above, and those of ``LAYER``."""
+    files: dict[str, bytes]
+    """Files to make: /etc, and ``LAYER`` as it starts out. Those in a ``bin`` folder are executable."""
+    editable: tuple[str, ...]
+    """Sources of editable installs. They are not in the image: they pass the files gate."""
+    prefixes: tuple[str, ...]
+    """Where the host runs Python from."""
+    preload: tuple[str, ...]
+    """What ``preload = "auto"`` means here."""
+    stamps: stamps.Stamps
+    """They change when a package is installed, upgraded or removed."""
+
+    def digest(self) -> str:
+        """Names the image's layout. It stays the same when packages change."""
+        layout = msgspec.structs.replace(self, stamps={})
+        return hashlib.sha256(msgspec.json.encode(layout)).hexdigest()
+
+    def write(self, root: Path, beneath: str = "/") -> None:
+        """Make the ``files`` and ``links`` that lie beneath one guest folder in the new folder ``root``."""
+        for name in (*self.files, *self.links):
+            if not _within(name, [beneath]):
+                continue
+            path = root / os.path.relpath(name, beneath)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name in self.links:
+                path.symlink_to(self.links[name])
+            else:
+                path.write_bytes(self.files[name])
+                path.chmod(0o755 if path.parent.name == "bin" else 0o644)
+
+
+class _Facts(msgspec.Struct):
+    """What snapshots/probe.py prints."""
+
+    version: list[int]
+    executable: str
+    base_executable: str
+    prefix: str
+    base_prefix: str
+    path: list[str]
+    sites: list[str]
+    possible_sites: list[str]
+    editable: list[str]
+    pip: list[str]
+    purelib: str
+    installed: dict[str, str]
+
+
+def load(python: str, home: str, state: Path) -> Image:
+    """The image for an interpreter, which is run only if its environment has changed since it last was."""
+    name = hashlib.sha256(os.fsencode(f"{python}\0{home}\0{__file__}")).hexdigest()[:24]
+    kept = state / "images" / f"host-{name}.json"
+    with suppress(OSError, msgspec.DecodeError):
+        image = msgspec.json.decode(kept.read_bytes(), type=Image)
+        if not stamps.first_change(image.stamps):
+            return image
+    began = stamps.now()
+    image = _describe(_probe(python, home))
+    if not stamps.changed_since(image.stamps, began):
+        draft = private_directory(kept.parent) / f".{name}.{os.getpid()}"
+        draft.write_bytes(msgspec.json.encode(image))
+        draft.replace(kept)
+    return image
+
+
+@cache
+def _recipe() -> dict[str, list[str]]:
+    return tomllib.loads((shipped("snapshots") / "host.toml").read_text())
+
+
+def _probe(python: str, home: str) -> _Facts:
+    wanted = ["ipykernel", *(name.partition(".")[0] for name in _recipe()["preload"])]
+    try:
+        result = subprocess.run(
+            [python, shipped("snapshots") / "probe.py", *wanted],
+            env={"HOME": home, "PATH": os.environ.get("PATH", os.defpath), "LANG": "C.UTF-8"},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PROBE_TIMEOUT,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SandboxError(
+            f"Cannot run the kernel's Python, {python}: {error}. If that environment has moved, write the "
+            "kernel again with `jupyter sandbox install`."
+        ) from error
+    try:
+        facts = msgspec.json.decode(result.stdout.rstrip().rpartition(b"\n")[2], type=_Facts)
+    except msgspec.DecodeError:
+        said = result.stderr.decode(errors="replace").strip()[-500:]
+        raise SandboxError(
+            f"{python} could not describe its environment. The kernel needs Python 3.9 or later. {said}"
+        ) from None
+    if facts.version < _OLDEST_PYTHON:
+        raise SandboxError(f"{python} is too old. The kernel needs Python 3.9 or later.")
+    if "ipykernel" not in facts.installed:
+        raise SandboxError(f"{python} has no ipykernel. Run `{python} -m pip install ipykernel`.")
+    return facts
+
+
+def _within(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def outermost(paths: Iterable[str]) -> tuple[str, ...]:
+    """The paths that lie beneath no other, sorted."""
+    kept: list[str] = []
+    for path in sorted(set(paths)):
+        if not _within(path, kept):
+            kept.append(path)
+    return tuple(kept)
+
+
+def _follow(path: str, links: dict[str, str]) -> str:
+    """Resolve ``path``, noting each link on the way, so that the guest can take the same way."""
+    reached, ahead, followed = "/", path.split("/"), 0
+    while ahead:
+        step = os.path.normpath(os.path.join(reached, ahead.pop(0)))
+        if os.path.islink(step) and followed < _MAX_LINKS:
+            target = links[step] = os.readlink(step)
+            ahead[:0] = target.split("/")
+            reached, followed = "/" if target.startswith("/") else reached, followed + 1
+        else:
+            reached = step
+    return reached
+
+
+def _describe(facts: _Facts) -> Image:
+    recipe = _recipe()
+    links: dict[str, str] = {}
+
+    def mirrored(paths: Iterable[str]) -> tuple[str, ...]:
+        return outermost(_follow(path, links) for path in paths if os.path.exists(path))
+
+    prefixes = outermost({facts.prefix, facts.base_prefix} - set(_SYSTEM_PREFIXES))
+    parts = [f"{prefix}/{part}" for prefix in {facts.prefix, facts.base_prefix} for part in recipe["prefix"]]
+    system = mirrored(recipe["system"])
+    standard = [entry for entry in facts.path if _within(os.path.realpath(entry), system)]
+    environment = mirrored(
+        [facts.executable, facts.base_executable, *facts.sites, *facts.pip, *standard]
+        + [part for part in parts if _within(part, prefixes)]
+    )
+    inside = (*system, *environment)
+    editable = outermost(
+        entry for entry in (*facts.path, *facts.editable) if not _within(os.path.realpath(entry), inside)
+    )
+    etc_files, etc_links = _etc(recipe)
+    layer_files, layer_links = _layer(facts)
+    watched = [
+        *(__file__, *(str(shipped("snapshots") / name) for name in ("host.toml", "probe.py"))),
+        *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache"),
+        *(*recipe["copied"], *recipe["certificates"], *facts.possible_sites),
+        *(path for site in facts.sites for path in glob.glob(f"{glob.escape(site)}/*.pth")),
+    ]
+    return Image(
+        python=facts.base_executable,
+        prefix=facts.prefix,
+        system=system,
+        environment=environment,
+        links={name: links[name] for name in sorted(links) if not _within(name, inside)}
+        | etc_links
+        | layer_links,
+        files=etc_files | layer_files,
+        editable=editable,
+        prefixes=outermost(map(os.path.realpath, (*prefixes, *facts.sites))),
+        preload=tuple(
+            name
+            for name in recipe["preload"]
+            if (place := facts.installed.get(name.partition(".")[0]))
+            and _within(os.path.realpath(place), inside)
+        ),
+        stamps=stamps.take(watched),
+    )
+
+
+def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]]:
+    made_up = {
+        "passwd": f"root:x:0:0:root:/root:/bin/sh\n{USER}:x:1000:1000:Sandbox:{HOME}:/bin/sh\n"
+        "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
+        "group": f"root:x:0:\n{USER}:x:1000:\nnogroup:x:65534:\n",
+        "hostname": "sandbox\n",
+        "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+        "resolv.conf": "nameserver 127.0.0.1\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+    files = {f"/etc/{name}": text.encode() for name, text in made_up.items()}
+    for name in recipe["copied"]:
+        with suppress(OSError):
+            files[name] = Path(name).read_bytes()
+    bundle = "/etc/ssl/certs/ca-certificates.crt"
+    found = next(filter(os.path.isfile, recipe["certificates"]), None)
+    files[bundle] = Path(found).read_bytes() if found else b""
+    links = {name: bundle for name in recipe["certificates"] if name != bundle}
+    return files, links | {"/etc/mtab": "/proc/mounts", "/var/tmp": "/tmp"}
+
+
+def _layer(facts: _Facts) -> tuple[dict[str, bytes], dict[str, str]]:
+    """pip leaves alone what lies outside its own environment, so an upgrade here shadows the host's copy."""
+    major, minor, _ = facts.version
+    sites = f"import site; [site.addsitedir(folder) for folder in {facts.sites!a}]"
+    pip = f'#!/bin/sh\nexec {LAYER}/bin/python -m pip "$@"\n'
+    texts = {
+        "pyvenv.cfg": f"home = {os.path.dirname(facts.base_executable)}\n"
+        "include-system-site-packages = false\n",
+        # Last in the alphabet, so that what is installed here comes first on sys.path.
+        f"{facts.purelib}/~host.pth": "\n".join([sites, *facts.pip]) + "\n",
+        "bin/pip": pip,
+        "bin/pip3": pip,
+    }
+    links = {
+        "bin/python": facts.base_executable,
+        f"bin/python{major}": "python",
+        f"bin/python{major}.{minor}": "python",
+        "lib64": "lib",
+    }
+    return (
+        {f"{LAYER}/{name}": os.fsencode(text) for name, text in texts.items()},
+        {f"{LAYER}/{name}": target for name, target in links.items()},
+    )
