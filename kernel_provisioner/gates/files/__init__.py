@@ -1,0 +1,21 @@
+"""The files gate: one FUSE server, on the host, through which the guest reaches every shared file.
+
+Vocabulary
+    share    A host folder (or one file) that is an entry of the gate's root. Its *area* is ``project``,
+             ``mount`` (read-only) or ``scratch``.
+    node     A name that the guest has looked up: a parent and a name, never a descriptor.
+    handle   A file that the guest has open.
+    guard    What decides, for one share, which names are invisible and which changes are refused.
+    refusal  A guard's no: EACCES for the guest, a ``denied`` record and a note in the cell.
+
+Invariants
+    Each request walks from its share's root, one name at a time, and follows no link. The path that
+    the guard judged is thus the path that is touched, whatever was renamed in the meantime.
+    Nothing rests on the FUSE client, which in a microVM is the guest's own kernel.
+    A change is judged, counted, kept for undo and recorded, in that order, before it is made.
+    The gate has one thread, and every table in it has a bound.
+"""
+
+from .process import run
+
+__all__ = ["run"]

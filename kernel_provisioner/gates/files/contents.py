@@ -1,0 +1,288 @@
+"""The requests that open and close a file, or change its contents or attributes."""
+
+import errno
+import os
+import stat
+import time
+
+from . import wire
+from .guard import Refusal
+from .handles import Handle, Handles
+from .keeper import Keeper
+from .quota import Quota, holes_in
+from .reading import Reading
+from .report import Report
+from .tree import Inode, Node, Share, Tree, inode_of
+
+SET_ID = stat.S_ISUID | stat.S_ISGID
+
+
+class Judged:
+    """Holds a share's turn around one change, and turns a Refusal into a record, a note and EACCES."""
+
+    __slots__ = ("_op", "_path", "_report", "_share", "_to", "_turn")
+
+    def __init__(self, report: Report, share: Share, op: str, path: str, to: str | None = None) -> None:
+        self._report, self._share, self._op, self._path, self._to = report, share, op, path, to
+        self._turn = share.guard.turn()
+
+    def __enter__(self) -> None:
+        self._turn.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._turn.__exit__(None, None, None)
+        if isinstance(error, Refusal):
+            self._report.refused(self._share, self._op, self._path, error, self._to)
+            raise wire.error(errno.EACCES)
+
+
+def checked_mode(mode: int, kind: int) -> int:
+    """The permission bits of ``mode``. On a folder, setgid only passes the group on."""
+    if mode & (stat.S_ISUID if kind == stat.S_IFDIR else SET_ID):
+        raise Refusal("setuid", "cannot be given a setuid or setgid bit")
+    return stat.S_IMODE(mode)
+
+
+def _time(valid: int, given: int, now: int, seconds: int, nanoseconds: int, current: int) -> int:
+    if valid & now:
+        return time.time_ns()
+    return seconds * 1_000_000_000 + nanoseconds if valid & given else current
+
+
+class Contents:
+    def __init__(
+        self, tree: Tree, handles: Handles, quota: Quota, report: Report, keeper: Keeper, reading: Reading
+    ) -> None:
+        self._tree = tree
+        self._handles = handles
+        self._quota = quota
+        self._report = report
+        self._keeper = keeper
+        self._reading = reading
+        self._deleted: dict[Inode, int] = {}  # What each deleted file that is still open will give back.
+
+    def open(self, id: int, body: memoryview) -> bytes:
+        (flags,) = wire.OPEN_IN.unpack_from(body)
+        return self.open_node(self._tree.node(id), flags)
+
+    def open_node(self, node: Node, flags: int) -> bytes:
+        access = flags & os.O_ACCMODE
+        if access == os.O_ACCMODE:
+            raise wire.error(errno.EINVAL)
+        self._handles.make_room()
+        if access == os.O_RDONLY and not flags & os.O_TRUNC:
+            return self.opened(node, self._open_to_read(node), access)
+        with self._judged(node, "write"):
+            path, status = self._whereabouts(node)
+            if path is not None:
+                node.share.guard.alter(path, status)
+            fd = self._handles.open(node, access or os.O_RDWR)
+            try:
+                if path is not None:
+                    node.share.guard.opened(path, fd)
+                if flags & os.O_TRUNC:
+                    self._resize(node, fd, 0)
+            except BaseException:
+                os.close(fd)
+                if not self._handles.is_open(node.inode):
+                    node.share.guard.closed(node.inode)
+                raise
+        return self.opened(node, fd, access)
+
+    def _open_to_read(self, node: Node) -> int:
+        if node.parent is not None:
+            path = node.path()
+            try:
+                node.share.guard.read(path)
+            except Refusal as refusal:
+                self._report.refused(node.share, "lookup", path, refusal)
+                raise wire.error(errno.ENOENT) from None
+        return self._handles.open(node, os.O_RDONLY)
+
+    def opened(self, node: Node, fd: int, access: int) -> bytes:
+        flags = wire.KEEP_CACHE if node.share.area == "scratch" else 0
+        return wire.OPEN_OUT.pack(self._handles.add(node, fd, access).id, flags)
+
+    def release(self, id: int, body: memoryview) -> bytes:
+        self._close(self._handles.get(wire.U64.unpack_from(body)[0]))
+        return b""
+
+    def close_all(self) -> None:
+        for handle in self._handles.all():
+            self._close(handle)
+
+    def _close(self, handle: Handle) -> None:
+        self._handles.remove(handle)
+        if not self._handles.is_open(handle.inode):
+            self._quota.add(handle.node.share, -self._deleted.pop(handle.inode, 0))
+            handle.node.share.guard.closed(handle.inode)
+
+    def deleted(self, share: Share, node: Node | None, status: os.stat_result) -> None:
+        """Give back the space of a file that lost a name, once nothing holds it."""
+        if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+            size = status.st_size - holes_in(share, node, status)
+            if self._handles.is_open(inode_of(status)):
+                self._deleted[inode_of(status)] = size
+            else:
+                self._quota.add(share, -size)
+
+    def write(self, id: int, body: memoryview) -> bytes:
+        handle, offset, size = wire.IO_IN.unpack_from(body)
+        data = body[wire.IO_IN.size :]
+        if size != len(data) or offset + size > wire.MAX_OFFSET:
+            raise wire.error(errno.EINVAL)
+        node, fd = self._writable(handle)
+        with self._judged(node, "write"):
+            path, status = self._whereabouts(node)
+            if path is not None:
+                node.share.guard.write(path, status, offset, data)
+            holes = holes_in(node.share, node, status)
+            filled = min(holes, max(0, min(size, status.st_size - offset)))
+            self._prepare(node, fd, path, status, filled + max(0, offset + size - status.st_size))
+            if path is not None:
+                self._report.write(node.share, path, size)
+            written = os.pwrite(fd, data, offset)
+            node.holes = holes - filled
+            self._finish(node, fd, path, filled + (written and max(0, offset + written - status.st_size)))
+        return wire.WRITE_OUT.pack(written)
+
+    def fallocate(self, id: int, body: memoryview) -> bytes:
+        handle, offset, length, mode = wire.FALLOCATE_IN.unpack_from(body)
+        if mode:  # The other modes take space that a file's length does not show, or move its data.
+            raise wire.error(errno.EOPNOTSUPP)
+        node, fd = self._writable(handle)
+        with self._judged(node, "truncate"):
+            if offset + length > os.fstat(fd).st_size:
+                self._resize(node, fd, offset + length)
+        return b""
+
+    def fsync(self, id: int, body: memoryview) -> bytes:
+        handle, data_only = wire.FSYNC_IN.unpack_from(body)
+        found = self._handles.get(handle)
+        if found.node.share.area == "project":  # Scratch space does not outlive the machine.
+            (os.fdatasync if data_only & 1 else os.fsync)(self._handles.fd(found))
+        return b""
+
+    def fsyncdir(self, id: int, body: memoryview) -> bytes:
+        if id != wire.ROOT and (node := self._tree.node(id)).share.area == "project":
+            folder, _ = self._tree.folder(node)
+            os.fsync(self._tree.borrow(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)))
+        return b""
+
+    def setattr(self, id: int, body: memoryview) -> bytes:
+        fields = wire.SETATTR_IN.unpack_from(body)
+        valid, handle, size, accessed, modified, accessed_ns, modified_ns, mode, uid, gid = fields
+        node, (owner, group) = self._tree.node(id), self._tree.owner
+        if (valid & wire.SET_UID and uid != owner) or (valid & wire.SET_GID and gid != group):
+            raise wire.error(errno.EPERM)
+        if valid & wire.SET_SIZE:
+            with self._judged(node, "truncate"):
+                self._resize(node, self._to_resize(node, handle if valid & wire.SET_HANDLE else None), size)
+        if valid & wire.SET_MODE:
+            with self._judged(node, "chmod"):
+                self._chmod(node, checked_mode(mode, node.kind))
+        if valid & (wire.SET_ATIME | wire.SET_MTIME):
+            with self._judged(node, "write"):
+                now = self._reading.status(node)
+                accessed = _time(
+                    valid, wire.SET_ATIME, wire.ATIME_NOW, accessed, accessed_ns, now.st_atime_ns
+                )
+                modified = _time(
+                    valid, wire.SET_MTIME, wire.MTIME_NOW, modified, modified_ns, now.st_mtime_ns
+                )
+                self._set_times(node, accessed, modified)
+        return self._reading.attributes(node, self._reading.status(node))
+
+    def _to_resize(self, node: Node, handle: int | None) -> int:
+        if handle is not None and self._handles.get(handle).access != os.O_RDONLY:
+            opened, fd = self._writable(handle)
+            if opened is not node:
+                raise wire.error(errno.EBADF)
+            return fd
+        path, status = self._whereabouts(node)
+        if path is not None:
+            node.share.guard.alter(path, status)
+        return self._tree.borrow(self._handles.open(node, os.O_WRONLY))
+
+    def _resize(self, node: Node, fd: int, size: int) -> None:
+        if size > wire.MAX_OFFSET:
+            raise wire.error(errno.EFBIG)
+        path, status = self._whereabouts(node)
+        if path is not None:
+            node.share.guard.write(path, status, size, None)
+        holes = holes_in(node.share, node, status)
+        left = max(0, holes - max(0, status.st_size - size))  # Assume that the holes are what is cut.
+        growth = (size - left) - (status.st_size - holes)
+        self._prepare(node, fd, path, status, growth)
+        if path is not None and size != status.st_size:
+            self._report.truncate(node.share, path, size)
+        os.ftruncate(fd, size)
+        node.holes = left
+        self._finish(node, fd, path, growth)
+
+    def _chmod(self, node: Node, mode: int) -> None:
+        if node.kind == stat.S_IFLNK:
+            raise wire.error(errno.EOPNOTSUPP)
+        path, status, fd = self._to_alter(node)
+        if path is not None and mode != stat.S_IMODE(status.st_mode):
+            self._keeper.before_change(node.share, path)
+            self._report.change(node.share, "chmod", path, mode=f"{mode:04o}")
+        os.chmod(f"/proc/self/fd/{fd}", mode)
+        self._finish(node, fd, path, 0)
+
+    def _set_times(self, node: Node, accessed: int, modified: int) -> None:
+        path, _, fd = self._to_alter(node)
+        # This name leads to the very inode that ``fd`` holds, a link included, and no further.
+        os.utime(f"/proc/self/fd/{fd}", ns=(accessed, modified))
+        self._finish(node, fd, path, 0)
+
+    def _to_alter(self, node: Node) -> tuple[str | None, os.stat_result, int]:
+        path, status = self._whereabouts(node)
+        if path is None:
+            return path, status, self._handles.held(node)
+        node.share.guard.alter(path, status)
+        folder, name, _, _ = self._tree.locate(node)
+        fd = self._tree.borrow(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+        if not node.is_same(os.fstat(fd)):
+            raise wire.error(errno.ESTALE)
+        return path, status, fd
+
+    def _writable(self, id: int) -> tuple[Node, int]:
+        handle = self._handles.get(id)
+        if handle.access == os.O_RDONLY:
+            raise wire.error(errno.EBADF)
+        return handle.node, self._handles.fd(handle)
+
+    def _judged(self, node: Node, op: str) -> Judged:
+        try:
+            path = node.path()
+        except FileNotFoundError:
+            path = node.name
+        return Judged(self._report, node.share, op, path)
+
+    def _whereabouts(self, node: Node) -> tuple[str | None, os.stat_result]:
+        """The path and status of a node that is about to change. A deleted file has no path."""
+        try:
+            return self._tree.locate(node)[2:]
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        status = os.fstat(self._handles.held(node))
+        if node.share.area == "scratch" or (status.st_nlink == 0 and node.share.area == "project"):
+            return None, status
+        # It lives on under a name that we do not know: perhaps a protected one, or in undo's store.
+        raise wire.error(errno.ESTALE)
+
+    def _prepare(self, node: Node, fd: int, path: str | None, status: os.stat_result, growth: int) -> None:
+        self._quota.require(node.share, growth)
+        if path is not None:
+            self._keeper.before_change(node.share, path)
+        if status.st_mode & SET_ID:  # Linux leaves these bits on when it is root that writes.
+            os.fchmod(fd, stat.S_IMODE(status.st_mode) & ~SET_ID)
+
+    def _finish(self, node: Node, fd: int, path: str | None, growth: int) -> None:
+        self._quota.add(node.share, growth)
+        if node.inode in self._deleted:
+            self._deleted[node.inode] += growth
+        if path is not None:
+            node.share.guard.changed(path, fd)

@@ -1,0 +1,57 @@
+"""What the gate asks before it shows a name or changes anything. Paths are relative to the share."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+
+
+class Refusal(Exception):
+    """A guard's no. ``rule`` names the rule; ``reason`` completes "PATH ..." for the user."""
+
+    def __init__(self, rule: str, reason: str) -> None:
+        self.rule = rule
+        self.reason = reason
+
+
+class Guard:
+    """The guard of scratch space, which allows everything. Others raise Refusal."""
+
+    def hiding(self, path: str, is_folder: bool) -> str | None:
+        """The rule that makes ``path`` invisible, if any."""
+        return None
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Held from a decision until its change is made."""
+        return nullcontext()
+
+    def read(self, path: str) -> None:
+        """Open a file for reading."""
+
+    def create(self, path: str, kind: int) -> None:
+        """Make something that is not a link; ``kind`` is an S_IF constant."""
+
+    def symlink(self, path: str, target: str) -> None:
+        """Make a symbolic link."""
+
+    def link(self, old: str, new: str, status: os.stat_result) -> None:
+        """Give a file a further name."""
+
+    def remove(self, path: str, status: os.stat_result) -> None:
+        """Delete a name."""
+
+    def rename(self, old: str, new: str, status: os.stat_result, replaced: os.stat_result | None) -> None:
+        """Move a name, with all that lies beneath it."""
+
+    def alter(self, path: str, status: os.stat_result) -> None:
+        """Change a mode or time, or open for writing."""
+
+    def write(self, path: str, status: os.stat_result, offset: int, data: memoryview | None) -> None:
+        """Write ``data`` at ``offset``; with None, make that the file's size."""
+
+    def changed(self, path: str, fd: int | None = None) -> None:
+        """Told that the change last allowed was made, and left something at ``path``."""
+
+    def opened(self, path: str, fd: int) -> None:
+        """Keep a file that was just opened for writing."""
+
+    def closed(self, inode: tuple[int, int]) -> None:
+        """Told that the guest has no handle left on a file."""

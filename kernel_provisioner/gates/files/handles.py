@@ -1,0 +1,130 @@
+"""The files that the guest has open. A handle's descriptor may be closed, and opened again when needed."""
+
+import errno
+import os
+import resource
+import stat
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from . import wire
+from .tree import Inode, Node, Tree, inode_of
+
+MAX_HANDLES = 65_536  # gVisor keeps a few thousand open for its cache of names.
+_MAX_DESCRIPTORS = 8192
+_OTHER_DESCRIPTORS = 400  # Left for shares, walks, database locks and undo.
+
+# O_NONBLOCK: if the host has put a FIFO in the file's place, opening it must not stall the gate.
+OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+
+
+@dataclass(eq=False, slots=True)
+class Handle:
+    id: int
+    node: Node
+    inode: Inode
+    access: int  # O_RDONLY, O_WRONLY or O_RDWR
+
+
+def _descriptor_budget() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(16, min(_MAX_DESCRIPTORS, hard - _OTHER_DESCRIPTORS))
+
+
+class Handles:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._budget = _descriptor_budget()
+        self._last_id = 0
+        self._handles: dict[int, Handle] = {}
+        self._by_inode: dict[Inode, dict[int, Handle]] = {}
+        self._descriptors: OrderedDict[Handle, int] = OrderedDict()  # The longest unused comes first.
+
+    def get(self, id: int) -> Handle:
+        try:
+            return self._handles[id]
+        except KeyError:
+            raise wire.error(errno.EBADF) from None
+
+    def all(self) -> list[Handle]:
+        return list(self._handles.values())
+
+    def on(self, inode: Inode) -> list[Handle]:
+        return list(self._by_inode.get(inode, {}).values())
+
+    def is_open(self, inode: Inode) -> bool:
+        return inode in self._by_inode
+
+    def make_room(self) -> None:
+        """Call before opening a descriptor for ``add``."""
+        if len(self._handles) >= MAX_HANDLES:
+            raise wire.error(errno.ENFILE)
+        self._evict()
+
+    def add(self, node: Node, fd: int, access: int) -> Handle:
+        self._last_id += 1
+        handle = self._handles[self._last_id] = Handle(self._last_id, node, node.inode, access)
+        self._by_inode.setdefault(handle.inode, {})[handle.id] = handle
+        self._descriptors[handle] = fd
+        node.opened += 1
+        return handle
+
+    def remove(self, handle: Handle) -> None:
+        del self._handles[handle.id], self._by_inode[handle.inode][handle.id]
+        if not self._by_inode[handle.inode]:
+            del self._by_inode[handle.inode]
+        handle.node.opened -= 1
+        if (fd := self._descriptors.pop(handle, None)) is not None:
+            os.close(fd)
+
+    def fd(self, handle: Handle) -> int:
+        if handle in self._descriptors:
+            self._descriptors.move_to_end(handle)
+        else:
+            self._evict()
+            self._descriptors[handle] = self.open(handle.node, handle.access)
+        return self._descriptors[handle]
+
+    def held(self, node: Node) -> int:
+        """A descriptor of a node that has lost its name and is still open."""
+        for handle in self._by_inode.get(node.inode, {}).values() if node.opened else ():
+            if handle in self._descriptors:
+                return self._descriptors[handle]
+        raise wire.error(errno.ESTALE)
+
+    def hold(self, node: Node) -> None:
+        """Call before a node loses its name, after which its handles could not be opened again."""
+        for handle in self.on(node.inode):
+            if handle.node is node:
+                self.fd(handle)
+
+    def open(self, node: Node, access: int) -> int:
+        """A new descriptor of a regular file."""
+        if node.kind != stat.S_IFREG:
+            raise wire.error(errno.EISDIR if node.kind == stat.S_IFDIR else errno.ENXIO)
+        try:
+            folder, name, _, _ = self._tree.locate(node)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return os.open(f"/proc/self/fd/{self.held(node)}", access)
+        fd = os.open(name, access | OPEN_FLAGS, dir_fd=folder)
+        if not node.is_same(os.fstat(fd)):
+            os.close(fd)
+            raise wire.error(errno.ESTALE)
+        return fd
+
+    def _evict(self) -> None:
+        if len(self._descriptors) < self._budget:
+            return
+        for _ in range(len(self._descriptors)):
+            handle, fd = next(iter(self._descriptors.items()))
+            status = os.fstat(fd)
+            needs = stat.S_IRUSR if handle.access == os.O_RDONLY else stat.S_IRUSR | stat.S_IWUSR
+            named = handle.node.parent is not None and inode_of(status) == handle.node.inode
+            if named and status.st_nlink and status.st_mode & needs == needs:
+                os.close(self._descriptors.pop(handle))
+                return
+            self._descriptors.move_to_end(handle)  # It could not be opened again.
+        raise wire.error(errno.ENFILE)

@@ -1,0 +1,260 @@
+"""The requests that make, move and remove names."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kernel_provisioner import linux
+
+from . import wire
+from .contents import Contents, Judged, checked_mode
+from .guard import Refusal
+from .handles import OPEN_FLAGS, Handles
+from .keeper import Keeper
+from .quota import BLOCK, Quota
+from .reading import Reading, existing
+from .report import Report
+from .tree import MAX_DEPTH, Node, Share, Tree, inode_of, join
+
+
+class _Place(NamedTuple):
+    """A name in a folder, which may or may not exist."""
+
+    parent: Node
+    name: str
+    share: Share
+    path: str
+
+
+@contextmanager
+def _exact_modes() -> Iterator[None]:
+    """The guest has applied its own umask. Ours is for the gate's own files."""
+    before = os.umask(0)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def _rename_without_replacing(folder: int, name: str, new_folder: int, new_name: str) -> None:
+    """Rename, and fail if the host has put something at the new name since we looked."""
+    try:
+        names = folder, os.fsencode(name), new_folder, os.fsencode(new_name)
+        linux.checked(linux.libc.renameat2(*names, wire.RENAME_NOREPLACE), "rename")
+    except (OSError, AttributeError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:
+            raise
+        os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)  # NFS and musl lack the flag.
+
+
+class Names:
+    def __init__(
+        self,
+        tree: Tree,
+        handles: Handles,
+        quota: Quota,
+        report: Report,
+        keeper: Keeper,
+        reading: Reading,
+        contents: Contents,
+    ) -> None:
+        self._tree = tree
+        self._handles = handles
+        self._quota = quota
+        self._report = report
+        self._keeper = keeper
+        self._reading = reading
+        self._contents = contents
+
+    def create(self, id: int, body: memoryview) -> bytes:
+        flags, mode = wire.CREATE_IN.unpack_from(body)
+        place, access = self._place(id, wire.name(body, wire.CREATE_IN.size)), flags & os.O_ACCMODE
+        if access == os.O_ACCMODE:
+            raise wire.error(errno.EINVAL)
+        self._handles.make_room()
+        try:
+            with self._judged("create", place):
+                folder = self._vacant(place)
+                place.share.guard.create(place.path, stat.S_IFREG)
+                mode = checked_mode(mode, stat.S_IFREG)
+                self._announce("create", place, mode=f"{mode:04o}")
+                with _exact_modes():
+                    how = os.O_CREAT | os.O_EXCL | OPEN_FLAGS | access
+                    fd = self._tree.borrow(os.open(place.name, how, mode, dir_fd=folder))
+                node, entry = self._made(place, os.fstat(fd))
+        except FileExistsError:
+            if flags & os.O_EXCL:
+                raise
+            raise wire.error(errno.ESTALE) from None  # Linux then looks the name up again, and opens it.
+        node.holes = 0
+        return entry + self._contents.opened(node, os.dup(fd), access)
+
+    def mknod(self, id: int, body: memoryview) -> bytes:
+        (mode,) = wire.MKNOD_IN.unpack_from(body)
+        place, kind = self._place(id, wire.name(body, wire.MKNOD_IN.size)), mode & 0o170000
+        with self._judged("create", place):
+            folder = self._vacant(place)
+            if kind not in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
+                raise Refusal("devices", "cannot be a device")
+            place.share.guard.create(place.path, kind)
+            mode = checked_mode(mode & 0o7777, kind)
+            self._announce("create", place, mode=f"{mode:04o}")
+            with _exact_modes():
+                os.mknod(place.name, kind | mode, dir_fd=folder)
+            return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
+
+    def mkdir(self, id: int, body: memoryview) -> bytes:
+        (mode,) = wire.MKDIR_IN.unpack_from(body)
+        place, mode = self._place(id, wire.name(body, wire.MKDIR_IN.size)), mode & 0o1777
+        with self._judged("mkdir", place):
+            folder = self._vacant(place)
+            place.share.guard.create(place.path, stat.S_IFDIR)
+            self._announce("mkdir", place, mode=f"{mode:04o}")
+            with _exact_modes():
+                os.mkdir(place.name, mode, dir_fd=folder)
+            return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
+
+    def symlink(self, id: int, body: memoryview) -> bytes:
+        name, target = wire.strings(body, 0, 2)
+        place = self._place(id, wire.checked_name(name))
+        if not target or len(os.fsencode(target)) > wire.MAX_PATH:
+            raise wire.error(errno.ENAMETOOLONG if target else errno.ENOENT)
+        with self._judged("symlink", place, target):
+            folder = self._vacant(place)
+            place.share.guard.symlink(place.path, target)
+            self._announce("symlink", place, to=target)
+            os.symlink(target, place.name, dir_fd=folder)
+            return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
+
+    def link(self, id: int, body: memoryview) -> bytes:
+        node = self._tree.node(wire.U64.unpack_from(body)[0])
+        place = self._place(id, wire.name(body, wire.U64.size))
+        if node.share is not place.share:
+            raise wire.error(errno.EXDEV)
+        if node.kind == stat.S_IFDIR:
+            raise wire.error(errno.EPERM)
+        with Judged(self._report, place.share, "link", node.path(), place.path):
+            old_folder, old_name, old, status = self._tree.locate(node)
+            folder = self._vacant(place)
+            place.share.guard.link(old, place.path, status)
+            self._quota.require(place.share, BLOCK)
+            self._keeper.before_change(place.share, place.path)
+            self._report.change(place.share, "link", old, to=place.path)
+            os.link(old_name, place.name, src_dir_fd=old_folder, dst_dir_fd=folder, follow_symlinks=False)
+            return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
+
+    def unlink(self, id: int, body: memoryview) -> bytes:
+        return self._remove(self._place(id, wire.name(body)), is_folder=False)
+
+    def rmdir(self, id: int, body: memoryview) -> bytes:
+        return self._remove(self._place(id, wire.name(body)), is_folder=True)
+
+    def _remove(self, place: _Place, is_folder: bool) -> bytes:
+        with self._judged("delete", place):
+            folder, status = self._occupied(place)
+            self._check_removable(folder, place, status, is_folder)
+            place.share.guard.remove(place.path, status)
+            self._before_losing(place, status)
+            self._keeper.before_remove(place.share, place.path)
+            self._report.change(place.share, "delete", place.path)
+            (os.rmdir if is_folder else os.unlink)(place.name, dir_fd=folder)
+            self._lost(place, status)
+        return b""
+
+    def rename(self, id: int, body: memoryview) -> bytes:
+        return self._rename(id, wire.U64.unpack_from(body)[0], 0, wire.strings(body, wire.U64.size, 2))
+
+    def rename2(self, id: int, body: memoryview) -> bytes:
+        new_id, flags = wire.RENAME2_IN.unpack_from(body)
+        return self._rename(id, new_id, flags, wire.strings(body, wire.RENAME2_IN.size, 2))
+
+    def _rename(self, id: int, new_id: int, flags: int, names: list[str]) -> bytes:
+        old = self._place(id, wire.checked_name(names[0]))
+        new = self._place(new_id, wire.checked_name(names[1]))
+        if flags & ~wire.RENAME_NOREPLACE or new.path.startswith(old.path + "/"):
+            raise wire.error(errno.EINVAL)
+        if old.share is not new.share:
+            raise wire.error(errno.EXDEV)
+        with self._judged("rename", old, new.path):
+            folder, status = self._occupied(old)
+            new_folder, _ = self._tree.folder(new.parent)
+            if (replaced := existing(new_folder, new.name)) is not None:
+                if flags:
+                    raise wire.error(errno.EEXIST)
+                if inode_of(replaced) == inode_of(status):
+                    return b""
+                self._check_removable(new_folder, new, replaced, stat.S_ISDIR(status.st_mode))
+            old.share.guard.rename(old.path, new.path, status, replaced)
+            if replaced is not None:
+                self._before_losing(new, replaced)
+            self._keeper.before_rename(old.share, old.path, new.path)
+            self._report.change(old.share, "rename", old.path, to=new.path)
+            if replaced is None:
+                _rename_without_replacing(folder, old.name, new_folder, new.name)
+            else:
+                os.rename(old.name, new.name, src_dir_fd=folder, dst_dir_fd=new_folder)
+                self._lost(new, replaced)
+            self._tree.move(old.parent, old.name, new.parent, new.name)
+            old.share.guard.changed(new.path)
+        return b""
+
+    def _place(self, id: int, name: str) -> _Place:
+        parent = self._tree.node(id)
+        path = join(parent.path(), name)
+        if len(path) > wire.MAX_PATH or path.count("/") >= MAX_DEPTH:
+            raise wire.error(errno.ENAMETOOLONG)
+        return _Place(parent, name, parent.share, path)
+
+    def _judged(self, op: str, place: _Place, to: str | None = None) -> Judged:
+        return Judged(self._report, place.share, op, place.path, to)
+
+    def _vacant(self, place: _Place) -> int:
+        folder, _ = self._tree.folder(place.parent)
+        if (status := existing(folder, place.name)) is not None:
+            if rule := place.share.guard.hiding(place.path, stat.S_ISDIR(status.st_mode)):
+                raise Refusal(rule, "is hidden from the sandbox")
+            raise wire.error(errno.EEXIST)
+        return folder
+
+    def _occupied(self, place: _Place) -> tuple[int, os.stat_result]:
+        folder, _ = self._tree.folder(place.parent)
+        if (status := existing(folder, place.name)) is None:
+            raise wire.error(errno.ENOENT)
+        return folder, status
+
+    def _check_removable(self, folder: int, place: _Place, status: os.stat_result, is_folder: bool) -> None:
+        """Fail as the host would, before anything is recorded."""
+        if stat.S_ISDIR(status.st_mode) != is_folder:
+            raise wire.error(errno.ENOTDIR if is_folder else errno.EISDIR)
+        if is_folder and status.st_mode & stat.S_IRUSR:
+            fd = self._tree.borrow(os.open(place.name, os.O_DIRECTORY | OPEN_FLAGS, dir_fd=folder))
+            with os.scandir(fd) as entries:
+                if any(entries):
+                    raise wire.error(errno.ENOTEMPTY)
+
+    def _announce(self, op: str, place: _Place, **fields: str) -> None:
+        self._quota.require(place.share, BLOCK)
+        self._keeper.before_change(place.share, place.path)
+        self._report.change(place.share, op, place.path, **fields)
+
+    def _made(self, place: _Place, status: os.stat_result) -> tuple[Node, bytes]:
+        self._quota.add(place.share, BLOCK)
+        place.share.guard.changed(place.path)
+        self._tree.detach(place.parent, place.name)
+        node = self._tree.found(place.parent, place.name, status)
+        return node, self._reading.entry(node, status)
+
+    def _before_losing(self, place: _Place, status: os.stat_result) -> None:
+        self._quota.used()  # What scratch space held at first must be counted before any of it goes.
+        if (node := place.parent.children.get(place.name)) and node.opened:
+            self._handles.hold(node)
+        if any(handle.access != os.O_RDONLY for handle in self._handles.on(inode_of(status))):
+            # Undo needs a copy: the file itself can still be written to.
+            self._keeper.before_change(place.share, place.path)
+
+    def _lost(self, place: _Place, status: os.stat_result) -> None:
+        self._quota.add(place.share, -BLOCK)
+        self._contents.deleted(place.share, self._tree.detach(place.parent, place.name), status)

@@ -1,0 +1,122 @@
+"""The gate as a process: it answers the warden on the link, and the guest on the transport."""
+
+import select
+from contextlib import suppress
+
+from kernel_provisioner.errors import GuestFault, SandboxError
+from kernel_provisioner.link import Link, LinkClosed, Message
+
+from .keeper import Keeper
+from .quota import Quota
+from .readonly import ReadOnlyGuard
+from .report import Report
+from .server import Server
+from .transport import Device, Disconnected, Stream
+from .tree import Share, Tree
+
+
+def run(link: Link) -> None:
+    """Serve until the warden says ``close`` or the link closes."""
+    gate = _Gate(link)
+    with suppress(LinkClosed):
+        gate.serve()
+
+
+class _Gate:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._report = Report(link)
+        self._quota = Quota(self._report)
+        self._keeper = Keeper()
+        self._tree = Tree((0, 0))
+        self._transport: Device | Stream | None = None
+        self._server: Server | None = None
+        self._claimed = False
+        self._closed = False
+
+    def serve(self) -> None:
+        link = self._link.fileno()
+        while not self._closed:
+            try:
+                poller = select.poll()
+                poller.register(link, select.POLLIN)
+                if self._transport:
+                    poller.register(*self._transport.waits_for())
+                for fd, _ in poller.poll():
+                    if fd == link:
+                        for message in self._link.ready():
+                            self._obey(message)
+                    elif self._transport and self._server:
+                        self._transport.advance(self._server.answer)
+            except GuestFault as fault:
+                self._disconnect()
+                self._link.send({"event": "fault", "text": f"The guest broke the files protocol: {fault}."})
+            except Disconnected:
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._transport and self._server:
+            self._transport.close()
+            self._server.contents.close_all()
+        self._transport = None
+
+    def _obey(self, message: Message) -> None:
+        ops = {
+            "attach": self._attach,
+            "claim": self._claim,
+            "cell": self._cell,
+            "usage": self._usage,
+            "charge": self._charge,
+            "close": self._close,
+        }
+        try:
+            if (op := ops.get(message.get("op", ""))) is None:
+                raise SandboxError(f"it has no op {message.get('op')!r}")
+            answer = {"event": "done", **op(message)}
+        except (SandboxError, OSError) as error:
+            answer = {"event": "failed", "text": f"The files gate failed: {error}"}
+        self._link.send(answer)
+
+    def _attach(self, message: Message) -> Message:
+        if self._server:
+            raise SandboxError("it is attached already")
+        uid, gid = message["owner"]
+        self._tree.owner = uid, gid
+        self._transport = (Device if message["kind"] == "device" else Stream)(message["fds"][0])
+        self._server = Server(self._tree, self._quota, self._report, self._keeper, self._transport.send)
+        return {}
+
+    def _claim(self, message: Message) -> Message:
+        if self._claimed:
+            raise SandboxError("it is claimed already")
+        self._claimed = True
+        self._quota.limit = message["policy"]["disk"]
+        self._quota.growth = message.get("growth", 0)
+        shares = []
+        for given in message["shares"]:
+            share = Share.open(given["name"], given["area"], given["path"], given["target"])
+            if share.area == "scratch":
+                self._quota.include(share)
+            if share.area == "mount" or not given["writable"]:
+                share.guard = ReadOnlyGuard("mounts" if share.area == "mount" else "project_mode")
+            shares.append(share)
+        for share in shares:
+            self._tree.add(share)
+        return {}
+
+    def _cell(self, message: Message) -> Message:
+        self._report.end_cell()
+        return self._usage(message)
+
+    def _usage(self, message: Message) -> Message:
+        return {"disk": self._quota.used(), "growth": self._quota.growth}
+
+    def _charge(self, message: Message) -> Message:
+        self._quota.elsewhere = max(0, message["bytes"])
+        return self._usage(message)
+
+    def _close(self, message: Message) -> Message:
+        self._closed = True
+        self._disconnect()
+        self._report.end_cell()
+        return self._usage(message)

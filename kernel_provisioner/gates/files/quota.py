@@ -1,0 +1,74 @@
+"""The ``disk`` limit: scratch space plus the project's growth.
+
+A name costs one block, so empty files are not free, and a file costs its full length, so a sparse
+one cannot be filled later for nothing. The exception is a sparse file that was already in the
+project: its *holes* earn nothing when it is deleted, and are paid for as they are written.
+"""
+
+import errno
+import os
+import stat
+
+from . import wire
+from .report import Report
+from .survey import walk
+from .tree import Inode, Node, Share, inode_of
+
+BLOCK = 4096
+
+
+def holes_in(share: Share, node: Node | None, status: os.stat_result) -> int:
+    if node is not None and node.holes is not None:
+        return min(node.holes, status.st_size)
+    return max(0, status.st_size - status.st_blocks * 512) if share.area == "project" else 0
+
+
+class Quota:
+    def __init__(self, report: Report) -> None:
+        self.limit: int | None = None
+        self.growth = 0  # Of the project; negative when it has shrunk.
+        self.elsewhere = 0  # On a microVM's own scratch disk.
+        self._report = report
+        self._scratch = 0
+        self._uncounted: list[Share] = []
+
+    def include(self, share: Share) -> None:
+        """Count what a scratch share already holds, when the figure is first needed."""
+        self._uncounted.append(share)
+
+    def used(self) -> int:
+        while self._uncounted:
+            self._scratch += _measure(self._uncounted.pop())
+        return max(0, self._scratch) + max(0, self.growth) + self.elsewhere
+
+    def require(self, share: Share, size: int) -> None:
+        """Raise ENOSPC unless ``size`` more bytes fit."""
+        used = self.used()
+        if share.area == "project":
+            size += min(0, self.growth)
+        if size > 0 and self.limit is not None and used + size > self.limit:
+            detail = (
+                f"The sandbox is out of disk space: it may use {self.limit / (1 << 20):,.0f} MiB. "
+                "Delete files, or raise the setting `disk`."
+            )
+            self._report.limit("disk", self.limit, "refused", detail)
+            raise wire.error(errno.ENOSPC)
+
+    def add(self, share: Share, size: int) -> None:
+        if share.area == "project":
+            self.growth += size
+        else:
+            self._scratch += size
+
+
+def _measure(share: Share) -> int:
+    total = 0
+    linked: set[Inode] = set()
+    for _, entry in walk(share.fd, "", unlock=True):
+        status = entry.stat(follow_symlinks=False)
+        total += BLOCK
+        if stat.S_ISREG(status.st_mode) and inode_of(status) not in linked:
+            total += status.st_size
+            if status.st_nlink > 1:
+                linked.add(inode_of(status))
+    return total

@@ -1,0 +1,181 @@
+"""The requests that change nothing: names, attributes, listings and contents."""
+
+import errno
+import os
+import stat
+from bisect import bisect_right
+from collections import OrderedDict
+
+from . import wire
+from .guard import Refusal
+from .handles import Handles
+from .quota import BLOCK, Quota
+from .report import Report
+from .tree import Node, Tree, join, status_in
+
+# Only the guest changes scratch space, and its kernel sees each change go by.
+_SCRATCH_SECONDS = 3600
+_MAX_LISTED = 200_000  # Entries kept for listings under way, besides the latest listing.
+_MAX_LISTINGS = 64
+
+_Listing = list[tuple[int, int, int, str]]  # offset, inode, kind, name
+
+
+def _kind(entry: os.DirEntry[str]) -> int:
+    if entry.is_file(follow_symlinks=False):
+        return stat.S_IFREG
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    return stat.S_IFLNK if entry.is_symlink() else 0
+
+
+def _offset(name: str) -> int:
+    """A name's place in its listing. It depends on the name alone, so a listing needs no handle."""
+    return (hash(name) & wire.MAX_OFFSET) | 4
+
+
+def _is_short_alias(folder: int, name: str) -> bool:
+    """Whether ``name`` is found but not listed, as GIT~1 stands for .git on a Windows drive."""
+    if not name.partition("~")[2][:1].isdigit() or len(name) > len("12345678.123"):
+        return False
+    fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
+    try:
+        return name not in os.listdir(fd)
+    finally:
+        os.close(fd)
+
+
+def existing(folder: int, name: str) -> os.stat_result | None:
+    """The status of a name that the guest gave, if it exists."""
+    status = status_in(folder, name)
+    if status is not None and "~" in name and _is_short_alias(folder, name):
+        raise wire.error(errno.EACCES)
+    return status
+
+
+class Reading:
+    def __init__(self, tree: Tree, handles: Handles, quota: Quota, report: Report) -> None:
+        self._tree = tree
+        self._handles = handles
+        self._quota = quota
+        self._report = report
+        self._listings: OrderedDict[int, _Listing] = OrderedDict()
+
+    def entry(self, node: Node, status: os.stat_result) -> bytes:
+        seconds = self._seconds(node, status)
+        return wire.ENTRY_OUT.pack(node.id, seconds, seconds) + self._tree.attributes(status)
+
+    def attributes(self, node: Node, status: os.stat_result) -> bytes:
+        return wire.ATTR_OUT.pack(self._seconds(node, status)) + self._tree.attributes(status)
+
+    def _seconds(self, node: Node, status: os.stat_result) -> int:
+        """For how long the guest's kernel may trust what it is told."""
+        # Each name of a file is a node of its own, and a change through one does not pass the others.
+        single = node.kind == stat.S_IFDIR or status.st_nlink == 1
+        return _SCRATCH_SECONDS if node.share.area == "scratch" and single else 0
+
+    def status(self, node: Node) -> os.stat_result:
+        try:
+            return self._tree.locate(node)[3]
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return os.fstat(self._handles.held(node))
+
+    def lookup(self, id: int, body: memoryview) -> bytes:
+        name = wire.name(body)
+        if id == wire.ROOT:
+            if (root := self._tree.roots.get(name)) is None:
+                raise wire.error(errno.ENOENT)
+            return self.entry(root, self.status(root))
+        parent = self._tree.node(id)
+        folder, above = self._tree.folder(parent)
+        if (status := existing(folder, name)) is not None:
+            path = join(above, name)
+            if (rule := parent.share.guard.hiding(path, stat.S_ISDIR(status.st_mode))) is None:
+                return self.entry(self._tree.found(parent, name, status), status)
+            self._report.refused(parent.share, "lookup", path, Refusal(rule, "is hidden from the sandbox"))
+        self._tree.detach(parent, name)
+        raise wire.error(errno.ENOENT)
+
+    def getattr(self, id: int, body: memoryview) -> bytes:
+        if id == wire.ROOT:
+            root = wire.ATTR.pack(id, *[0] * 8, stat.S_IFDIR | 0o555, 2, *self._tree.owner, 0, BLOCK)
+            return wire.ATTR_OUT.pack(0) + root
+        node = self._tree.node(id)
+        return self.attributes(node, self.status(node))
+
+    def readlink(self, id: int, body: memoryview) -> bytes:
+        folder, name, _, _ = self._tree.locate(self._tree.node(id))
+        return os.fsencode(os.readlink(name, dir_fd=folder))
+
+    def access(self, id: int, body: memoryview) -> bytes:
+        (mask,) = wire.U32.unpack_from(body)
+        if id == wire.ROOT and not mask & os.W_OK:
+            return b""
+        node = self._tree.node(id)
+        folder, name, path, status = self._tree.locate(node)
+        if not os.access(name, mask & 7, dir_fd=folder, follow_symlinks=False):
+            raise wire.error(errno.EACCES)
+        if mask & os.W_OK:
+            try:
+                node.share.guard.alter(path, status)
+            except Refusal:
+                raise wire.error(errno.EACCES) from None
+        return b""
+
+    def read(self, id: int, body: memoryview) -> bytes:
+        handle, offset, size = wire.IO_IN.unpack_from(body)
+        if size > wire.MAX_DATA or offset > wire.MAX_OFFSET:
+            raise wire.error(errno.EINVAL)
+        return os.pread(self._handles.fd(self._handles.get(handle)), size, offset)
+
+    def opendir(self, id: int, body: memoryview) -> bytes:
+        return wire.OPEN_OUT.pack(0, 0)
+
+    def readdir(self, id: int, body: memoryview) -> bytes:
+        _, offset, size = wire.IO_IN.unpack_from(body)
+        listing = self._listings.pop(id, None)
+        if listing is None or offset == 0:
+            listing = sorted([(1, 1, stat.S_IFDIR, "."), (2, 1, stat.S_IFDIR, ".."), *self._list(id)])
+        reply = bytearray()
+        for index in range(bisect_right(listing, offset, key=lambda item: item[0]), len(listing)):
+            place, inode, kind, name = listing[index]
+            entry = wire.dirent(inode, place, kind, os.fsencode(name))
+            if len(reply) + len(entry) > min(size, wire.MAX_DATA):
+                break
+            reply += entry
+        if reply:
+            while (
+                len(self._listings) >= _MAX_LISTINGS or sum(map(len, self._listings.values())) > _MAX_LISTED
+            ):
+                self._listings.popitem(last=False)
+            self._listings[id] = listing
+        return bytes(reply)
+
+    def _list(self, id: int) -> _Listing:
+        if id == wire.ROOT:
+            return [(_offset(name), root.id, root.kind, name) for name, root in self._tree.roots.items()]
+        node = self._tree.node(id)
+        folder, path = self._tree.folder(node)
+        fd = self._tree.borrow(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder))
+        device, hiding, listing = os.fstat(fd).st_dev, node.share.guard.hiding, []
+        with os.scandir(fd) as entries:
+            for entry in entries:
+                kind = _kind(entry)
+                if hiding(join(path, entry.name), kind == stat.S_IFDIR) is None:
+                    listing.append(
+                        (_offset(entry.name), self._tree.number(device, entry.inode()), kind, entry.name)
+                    )
+        return listing
+
+    def statfs(self, id: int, body: memoryview) -> bytes:
+        if id == wire.ROOT:
+            return wire.STATFS_OUT.pack(0, 0, 0, 0, 0, BLOCK, wire.MAX_NAME, BLOCK)
+        share = self._tree.node(id).share
+        host = os.statvfs(share.fd)
+        total, free = host.f_blocks * host.f_frsize, host.f_bavail * host.f_frsize
+        if self._quota.limit is not None and share.area != "mount":
+            total, free = self._quota.limit, min(free, max(0, self._quota.limit - self._quota.used()))
+        total, free = total // BLOCK, free // BLOCK
+        return wire.STATFS_OUT.pack(total, free, free, total, free, BLOCK, wire.MAX_NAME, BLOCK)

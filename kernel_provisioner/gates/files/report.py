@@ -1,0 +1,117 @@
+"""What the gate tells the warden unasked: audit records, and notes for the cell to show.
+
+A record is sent before its change is made, so a gate that is killed leaves no changed file unnamed.
+All writes to one file in one cell fold into one record. Where the cell has just created or truncated
+the file, a record already names it, and the write record waits so that it can give the total.
+"""
+
+import os
+from typing import Any
+
+from kernel_provisioner.link import Link
+
+from .guard import Refusal
+from .tree import Share
+
+MAX_NOTES = 10  # For each cell. The log has every refusal.
+_MAX_FOLDED = 10_000  # Files remembered for folding; past this, folding starts afresh.
+_MAX_NOTED_PATH = 200
+
+
+def _text(path: str) -> str:
+    """A file's name as valid Unicode, whatever its bytes."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def noted(share: Share, path: str) -> str:
+    """A path for a note: short, and with nothing that a terminal would act on."""
+    text = _text(os.path.normpath(f"{share.target}/{path}") if share.area == "mount" else share.shown(path))
+    return repr(text if len(text) <= _MAX_NOTED_PATH else "..." + text[-_MAX_NOTED_PATH:])
+
+
+class Report:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._notes: set[str] = set()
+        self._said: set[tuple[object, ...]] = set()
+        # Bytes that wait for their record; None where the record has gone ahead.
+        self._written: dict[tuple[Share, str], int | None] = {}
+
+    def change(self, share: Share, op: str, path: str, **fields: Any) -> None:
+        if op in ("delete", "rename"):
+            self._flush(share, path)
+        if op == "rename":
+            self._flush(share, fields["to"])
+        if op in ("rename", "link"):
+            fields["to"] = share.shown(fields["to"])
+        if op == "create":
+            self._flush(share, path)
+            self._remember(share, path, 0)
+        self._file(share, op, path, "allowed", fields)
+
+    def truncate(self, share: Share, path: str, size: int) -> None:
+        if self._is_new("truncate", share, path, size):
+            self._file(share, "truncate", path, "allowed", {"bytes": size})
+        if (share, path) not in self._written:
+            self._remember(share, path, 0)
+
+    def write(self, share: Share, path: str, size: int) -> None:
+        if (share, path) not in self._written:
+            self._remember(share, path, None)
+            self._file(share, "write", path, "allowed", {})
+        elif (total := self._written[share, path]) is not None:
+            self._written[share, path] = total + size
+
+    def refused(self, share: Share, op: str, path: str, refusal: Refusal, to: str | None = None) -> None:
+        if not self._is_new(op, share, path, to, refusal.rule):
+            return
+        self._file(share, op, path, "denied", {"rule": _text(refusal.rule)} | ({"to": to} if to else {}))
+        # Python tries to cache bytecode beside each module, and is content when it cannot.
+        if "__pycache__" not in path:
+            self.note(f"{noted(share, path)} {refusal.reason} (rule {_text(refusal.rule)!r}).")
+
+    def limit(self, setting: str, value: int | None, action: str, detail: str) -> None:
+        if self._is_new(setting, action, detail):
+            fields = {"limit": setting, "value": value, "action": action, "detail": _text(detail)}
+            self._link.send({"event": "record", "type": "limit", "fields": fields})
+            self.note(_text(detail))
+
+    def note(self, text: str) -> None:
+        if text in self._notes or len(self._notes) > MAX_NOTES:
+            return
+        self._notes.add(text)
+        if len(self._notes) > MAX_NOTES:
+            text = "There is more about this cell's files in `jupyter sandbox audit show`."
+        self._link.send({"event": "note", "text": text})
+
+    def end_cell(self) -> None:
+        self._flush_all()
+        self._notes.clear()
+        self._said.clear()
+
+    def _is_new(self, *key: object) -> bool:
+        if key in self._said:
+            return False
+        if len(self._said) >= _MAX_FOLDED:
+            self._said.clear()
+        self._said.add(key)
+        return True
+
+    def _remember(self, share: Share, path: str, total: int | None) -> None:
+        if len(self._written) >= _MAX_FOLDED:
+            self._flush_all()
+        self._written[share, path] = total
+
+    def _flush(self, share: Share, path: str) -> None:
+        if total := self._written.pop((share, path), None):
+            self._file(share, "write", path, "allowed", {"bytes": total})
+
+    def _flush_all(self) -> None:
+        for share, path in list(self._written):
+            self._flush(share, path)
+
+    def _file(self, share: Share, op: str, path: str, verdict: str, more: dict[str, Any]) -> None:
+        if "to" in more:
+            more["to"] = _text(more["to"])
+        fields = {"op": op, "path": _text(share.shown(path)), "area": share.area, "verdict": verdict}
+        self._link.send({"event": "record", "type": "file", "fields": fields | more})

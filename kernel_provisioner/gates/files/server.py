@@ -1,0 +1,104 @@
+"""Takes one FUSE request at a time to its handler, and sends the reply."""
+
+import errno
+import struct
+from collections.abc import Callable
+
+from kernel_provisioner.errors import GuestFault
+
+from . import wire
+from .contents import Contents
+from .handles import Handles
+from .keeper import Keeper
+from .names import Names
+from .quota import Quota
+from .reading import Reading
+from .report import Report
+from .tree import Tree
+from .wire import Op
+
+_Handler = Callable[[int, memoryview], bytes | None]  # None: this request has no reply.
+
+
+class Server:
+    def __init__(
+        self, tree: Tree, quota: Quota, report: Report, keeper: Keeper, send: Callable[[bytes, bytes], None]
+    ) -> None:
+        self._tree = tree
+        self._send = send
+        handles = Handles(tree)
+        reading = Reading(tree, handles, quota, report)
+        self.contents = contents = Contents(tree, handles, quota, report, keeper, reading)
+        names = Names(tree, handles, quota, report, keeper, reading, contents)
+        # Any other request gets ENOSYS, after which Linux does without it: extended attributes are
+        # unsupported, locks stay within the guest, and copy_file_range falls back to reads and writes.
+        self._handlers: dict[int, _Handler] = {
+            Op.INIT: self._init,
+            Op.DESTROY: lambda id, body: b"",
+            Op.INTERRUPT: lambda id, body: None,  # Its request has been answered already.
+            Op.FORGET: self._forget,
+            Op.BATCH_FORGET: self._batch_forget,
+            Op.LOOKUP: reading.lookup,
+            Op.GETATTR: reading.getattr,
+            Op.READLINK: reading.readlink,
+            Op.ACCESS: reading.access,
+            Op.READ: reading.read,
+            Op.OPENDIR: reading.opendir,
+            Op.READDIR: reading.readdir,
+            Op.RELEASEDIR: lambda id, body: b"",
+            Op.STATFS: reading.statfs,
+            Op.OPEN: contents.open,
+            Op.RELEASE: contents.release,
+            Op.WRITE: contents.write,
+            Op.FALLOCATE: contents.fallocate,
+            Op.FSYNC: contents.fsync,
+            Op.FSYNCDIR: contents.fsyncdir,
+            Op.SETATTR: contents.setattr,
+            Op.CREATE: names.create,
+            Op.MKNOD: names.mknod,
+            Op.MKDIR: names.mkdir,
+            Op.SYMLINK: names.symlink,
+            Op.LINK: names.link,
+            Op.UNLINK: names.unlink,
+            Op.RMDIR: names.rmdir,
+            Op.RENAME: names.rename,
+            Op.RENAME2: names.rename2,
+        }
+
+    def answer(self, request: memoryview) -> None:
+        _, opcode, unique, id = wire.HEADER_IN.unpack_from(request)
+        code = 0
+        try:
+            if (handler := self._handlers.get(opcode)) is None:
+                raise wire.error(errno.ENOSYS)
+            reply = handler(id, request[wire.HEADER_IN.size :])
+        except OSError as error:
+            # Linux would take the host's ENOSYS to mean that we never serve this request.
+            unserved = handler is not None and error.errno == errno.ENOSYS
+            code, reply = errno.EOPNOTSUPP if unserved else error.errno or errno.EIO, b""
+        except OverflowError:
+            code, reply = errno.EINVAL, b""
+        except struct.error:
+            raise GuestFault(f"a file request ({Op(opcode).name}) is cut short") from None
+        if reply is not None:
+            self._send(wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(reply), -code, unique), reply)
+        self._tree.end_request()
+
+    def _init(self, id: int, body: memoryview) -> bytes:
+        major, minor, readahead, features = wire.INIT_IN.unpack_from(body)
+        if major != wire.MAJOR or minor < wire.OLDEST_MINOR:
+            raise wire.error(errno.EPROTO)
+        background, congested, grain, pages = 64, 48, 1, wire.MAX_DATA // 4096
+        return wire.INIT_OUT.pack(
+            *(major, min(minor, wire.MINOR), readahead, features & wire.FEATURES),
+            *(background, congested, wire.MAX_DATA, grain, pages),
+        )
+
+    def _forget(self, id: int, body: memoryview) -> None:
+        self._tree.forget(id, wire.U64.unpack_from(body)[0])
+
+    def _batch_forget(self, id: int, body: memoryview) -> None:
+        for index in range(wire.U32.unpack_from(body)[0]):
+            self._tree.forget(
+                *wire.FORGET_ONE.unpack_from(body, wire.U32.size + index * wire.FORGET_ONE.size)
+            )

@@ -1,0 +1,98 @@
+"""Reading a share by path, following no link."""
+
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .handles import OPEN_FLAGS
+from .tree import join, open_folder
+
+
+@contextmanager
+def _beside(root: int, path: str) -> Iterator[tuple[int, str]]:
+    above, _, name = path.rpartition("/")
+    folder = open_folder(root, above)
+    try:
+        yield folder, name or "."
+    finally:
+        os.close(folder)
+
+
+def status_at(root: int, path: str) -> os.stat_result | None:
+    try:
+        with _beside(root, path) as (folder, name):
+            return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def target_at(root: int, path: str) -> str | None:
+    """Where the link at ``path`` points; None if there is no link."""
+    try:
+        with _beside(root, path) as (folder, name):
+            return os.readlink(name, dir_fd=folder)
+    except OSError:
+        return None
+
+
+def open_at(root: int, path: str, flags: int = os.O_RDONLY) -> int:
+    with _beside(root, path) as (folder, name):
+        return os.open(name, flags | OPEN_FLAGS, dir_fd=folder)
+
+
+def read_at(root: int, path: str, limit: int) -> bytes:
+    """The first ``limit`` bytes of a regular file; nothing if there is none."""
+    status = status_at(root, path)
+    if status is None or not stat.S_ISREG(status.st_mode):
+        return b""
+    fd = open_at(root, path)
+    try:
+        return os.pread(fd, limit, 0)
+    finally:
+        os.close(fd)
+
+
+def walk(
+    root: int,
+    top: str,
+    *,
+    enter: Callable[[str], bool] = lambda path: True,
+    strict: bool = False,
+    unlock: bool = False,
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yield the path and entry of all that lies beneath ``top``, shallowest first.
+
+    A folder that cannot be read is passed over; with ``strict`` it raises, and with ``unlock``
+    it is first made readable.
+    """
+    pending = deque([top])
+    while pending:
+        path = pending.popleft()
+        try:
+            if unlock:
+                _unlock(root, path)
+            fd = open_at(root, path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            if strict:
+                raise
+            continue
+        try:
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    child = join(path, entry.name)
+                    yield child, entry
+                    if entry.is_dir(follow_symlinks=False) and enter(child):
+                        pending.append(child)
+        finally:
+            os.close(fd)
+
+
+def _unlock(root: int, path: str) -> None:
+    fd = open_folder(root, path)
+    try:
+        if (mode := os.fstat(fd).st_mode) & 0o500 != 0o500:
+            os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | 0o500)
+    finally:
+        os.close(fd)

@@ -1,0 +1,216 @@
+"""Shares, the nodes that the guest has looked up in them, and the way from a node to the host's file."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass, field
+from itertools import islice
+
+from . import wire
+from .guard import Guard
+
+# About 80 MiB. Linux forgets nodes only when memory is short, so past this we forget the oldest
+# ourselves: it gets ESTALE for them, and looks their names up again.
+MAX_NODES = 200_000
+MAX_DEPTH = 256  # Bounds the walk that each request makes.
+
+Inode = tuple[int, int]
+
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def open_folder(root: int, path: str) -> int:
+    """A new O_PATH descriptor of the folder at ``path`` beneath ``root``, following no link."""
+    first, *rest = (path or ".").split("/")
+    fd = os.open(first, _FOLDER, dir_fd=root)
+    for name in rest:
+        try:
+            child = os.open(name, _FOLDER, dir_fd=fd)
+        finally:
+            os.close(fd)
+        fd = child
+    return fd
+
+
+def status_in(folder: int, name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+
+
+@dataclass(eq=False)
+class Share:
+    name: str
+    area: str
+    path: str  # On the host.
+    target: str  # In the guest.
+    fd: int  # The shared folder, or the folder that holds the shared file.
+    leaf: str  # The share's own name within ``fd``.
+    guard: Guard = field(default_factory=Guard)
+
+    @classmethod
+    def open(cls, name: str, area: str, path: str, target: str) -> "Share":
+        path = os.path.realpath(path, strict=True)
+        folder, leaf = (path, ".") if os.path.isdir(path) else os.path.split(path)
+        return cls(name, area, path, target, os.open(folder, _FOLDER), leaf)
+
+    def shown(self, path: str) -> str:
+        """``path`` as records and notes give it."""
+        if self.area == "scratch":
+            return join(self.target, path) if path else self.target
+        return path or self.leaf
+
+
+class Node:
+    __slots__ = ("children", "holes", "id", "inode", "kind", "lookups", "name", "opened", "parent", "share")
+
+    def __init__(self, id: int, share: Share, parent: "Node | None", name: str, status: os.stat_result):
+        self.id = id
+        self.share = share
+        self.parent = parent  # None for a share's root, whose name is "", and once removed.
+        self.name = name
+        self.kind = stat.S_IFMT(status.st_mode)
+        self.inode = inode_of(status)
+        self.children: dict[str, Node] = {}
+        self.lookups = 0
+        self.opened = 0  # Its handles.
+        self.holes: int | None = None  # See quota.py.
+
+    def is_same(self, status: os.stat_result) -> bool:
+        """Whether ``status`` is this node's. A folder that the host replaced stays the same node."""
+        kind = stat.S_IFMT(status.st_mode)
+        return kind == self.kind and (kind == stat.S_IFDIR or (status.st_dev, status.st_ino) == self.inode)
+
+    def path(self) -> str:
+        """Where it is in its share. Raises ENOENT once it, or a folder above it, has been removed."""
+        node, names = self, []
+        while node.parent is not None:
+            names.append(node.name)
+            node = node.parent
+        if node.name:
+            raise wire.error(errno.ENOENT)
+        if len(names) > MAX_DEPTH:
+            raise wire.error(errno.ENAMETOOLONG)
+        return "/".join(reversed(names))
+
+
+class Tree:
+    def __init__(self, owner: tuple[int, int]) -> None:
+        self.owner = owner
+        self.roots: dict[str, Node] = {}
+        self._nodes: dict[int, Node] = {}
+        self._last_id = wire.ROOT  # Ids are never used twice.
+        self._devices: dict[int, int] = {}
+        self._borrowed: list[int] = []
+
+    def add(self, share: Share) -> None:
+        self.roots[share.name] = self._new(share, None, "", os.stat(share.leaf, dir_fd=share.fd))
+
+    def node(self, id: int) -> Node:
+        try:
+            return self._nodes[id]
+        except KeyError:
+            raise wire.error(errno.EACCES if id == wire.ROOT else errno.ESTALE) from None
+
+    def borrow(self, fd: int) -> int:
+        """Have ``fd`` closed once this request is answered."""
+        self._borrowed.append(fd)
+        return fd
+
+    def end_request(self) -> None:
+        while self._borrowed:
+            os.close(self._borrowed.pop())
+
+    def folder(self, node: Node) -> tuple[int, str]:
+        """A folder's descriptor, good for this request, and its path."""
+        if node.kind != stat.S_IFDIR:
+            raise wire.error(errno.ENOTDIR)
+        if not (path := node.path()):
+            return node.share.fd, path
+        try:
+            return self.borrow(open_folder(node.share.fd, path)), path
+        except NotADirectoryError:
+            raise wire.error(errno.ESTALE) from None
+
+    def locate(self, node: Node) -> tuple[int, str, str, os.stat_result]:
+        """A node's folder, name, path and status. Raises ESTALE if it is no longer there."""
+        try:
+            if node.parent is None:
+                folder, name, path = node.share.fd, node.share.leaf, node.path()
+            else:
+                folder, above = self.folder(node.parent)
+                name, path = node.name, join(above, node.name)
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except FileNotFoundError:
+            raise wire.error(errno.ESTALE) from None
+        if not node.is_same(status):
+            if node.parent is not None or not stat.S_ISREG(status.st_mode):
+                raise wire.error(errno.ESTALE)
+            node.inode = inode_of(status)  # An editor replaced a shared file, which the guest has bound.
+        return folder, name, path, status
+
+    def found(self, parent: Node, name: str, status: os.stat_result) -> Node:
+        """The node for a name that is about to be given to the guest."""
+        node = parent.children.get(name)
+        if node is None or not node.is_same(status):
+            self.detach(parent, name)
+            if len(self._nodes) >= MAX_NODES:
+                self._evict(parent)
+            node = parent.children[name] = self._new(parent.share, parent, name, status)
+        node.lookups += 1
+        return node
+
+    def detach(self, parent: Node, name: str) -> Node | None:
+        if node := parent.children.pop(name, None):
+            node.parent = None
+        return node
+
+    def move(self, parent: Node, name: str, new_parent: Node, new_name: str) -> None:
+        node = self.detach(parent, name)
+        self.detach(new_parent, new_name)
+        if node:
+            node.parent, node.name = new_parent, new_name
+            new_parent.children[new_name] = node
+
+    def forget(self, id: int, count: int) -> None:
+        if node := self._nodes.get(id):
+            node.lookups -= count
+            if node.lookups <= 0 and self._is_spare(node):
+                self._drop(node)
+
+    def number(self, device: int, inode: int) -> int:
+        """An inode number that is unique though the shares lie on several filesystems."""
+        return inode ^ (self._devices.setdefault(device, len(self._devices) + 1) & 0x7F) << 56
+
+    def attributes(self, status: os.stat_result) -> bytes:
+        return wire.attributes(status, self.number(status.st_dev, status.st_ino), self.owner)
+
+    def _new(self, share: Share, parent: Node | None, name: str, status: os.stat_result) -> Node:
+        self._last_id += 1
+        node = self._nodes[self._last_id] = Node(self._last_id, share, parent, name, status)
+        return node
+
+    def _is_spare(self, node: Node) -> bool:
+        return bool(node.name) and not node.children and not node.opened
+
+    def _drop(self, node: Node) -> None:
+        del self._nodes[node.id]
+        if node.parent is not None:
+            self.detach(node.parent, node.name)
+
+    def _evict(self, keep: Node) -> None:
+        spare = [node for node in self._nodes.values() if node is not keep and self._is_spare(node)]
+        if not spare:
+            raise wire.error(errno.ENFILE)
+        spare.sort(key=lambda node: node.kind == stat.S_IFDIR)  # A folder may be a working directory.
+        for node in islice(spare, MAX_NODES // 4):
+            self._drop(node)
