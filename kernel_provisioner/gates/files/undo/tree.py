@@ -1,0 +1,235 @@
+"""The project as undo sees it: the state of a name, and access that follows no link."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+ROOT = "."
+# Undo's own names in the project while it runs. The files gate hides them from the guest.
+TEMPORARY = ".jupyter-sandbox-undo-"
+
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+# With O_NONBLOCK, a FIFO that took a file's place cannot stall us.
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+Inode = tuple[int, int]
+
+
+class State(NamedTuple):
+    """What a name stands for, short of a file's contents. A name that does not exist is ``None``."""
+
+    mode: int
+    device: int  # 0 on the project's own filesystem, whose number may change with a reboot
+    number: int
+    links: int
+    size: int
+    mtime: int
+    ctime: int
+    uid: int  # -1 for our own, which reads the same inside and outside a user namespace
+    gid: int
+    target: str  # of a symbolic link
+
+    @property
+    def inode(self) -> Inode:
+        return self.device, self.number
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+def alike(one: State | None, other: State | None) -> bool:
+    """Whether two states agree in all that undo restores, contents aside."""
+    if one is None or other is None:
+        return one is other
+    if one.is_file:
+        return (one.mode, one.size, one.mtime) == (other.mode, other.size, other.mtime)
+    return (one.mode, one.target) == (other.mode, other.target)
+
+
+def untouched(one: State | None, other: State | None) -> bool:
+    """Whether nobody has changed a name between two looks at it."""
+    if one is None or other is None or not one.is_file:
+        return alike(one, other)
+    # ctime cannot be set back, but it also moves when another name of the file comes or goes, and when
+    # we lift the mode of an unreadable file to read it.
+    by_ctime = one.links == other.links == 1 and one.mode & stat.S_IRUSR
+    return alike(one, other) and one.inode == other.inode and (not by_ctime or one.ctime == other.ctime)
+
+
+def checked_path(path: str | os.PathLike[str]) -> str:
+    """The one spelling of a path inside the project."""
+    text = os.fspath(path) or ROOT
+    if text != ROOT and ("\0" in text or not {"", ".", ".."}.isdisjoint(text.split("/"))):
+        raise ValueError(f"{text!r} is not a plain path inside the project")
+    return text
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or ROOT
+
+
+def child(folder: str, name: str) -> str:
+    return name if folder == ROOT else f"{folder}/{name}"
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above ``path``, nearest first, ending with the root."""
+    while path != ROOT:
+        path = parent(path)
+        yield path
+
+
+def by_descriptor(fd: int) -> str:
+    """A path to the very file that ``fd`` holds, for the calls that take no O_PATH descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _lifted(fd: int, bits: int) -> Iterator[None]:
+    """Give ourselves rights to something of ours for a moment: `chmod 0` must not defeat undo."""
+    status = os.fstat(fd)
+    if status.st_uid != os.geteuid() or status.st_mode & bits == bits:
+        yield
+        return
+    os.chmod(by_descriptor(fd), stat.S_IMODE(status.st_mode) | bits)
+    try:
+        yield
+    finally:
+        os.chmod(by_descriptor(fd), stat.S_IMODE(status.st_mode))
+
+
+def reopen(fd: int) -> int:
+    """Open for reading the regular file that ``fd`` holds."""
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        raise OSError(errno.ESTALE, "it is no longer a file")
+    try:
+        return os.open(by_descriptor(fd), _READ & ~os.O_NOFOLLOW)
+    except PermissionError:
+        with _lifted(fd, stat.S_IRUSR):
+            return os.open(by_descriptor(fd), _READ & ~os.O_NOFOLLOW)
+
+
+def _enter(folder: int, name: str, flags: int) -> int:
+    try:
+        return os.open(name, flags, dir_fd=folder)
+    except PermissionError:
+        with _lifted(folder, stat.S_IXUSR):
+            return os.open(name, flags, dir_fd=folder)
+
+
+class Tree:
+    """A folder, reached one component at a time with O_NOFOLLOW. Paths must have passed ``checked_path``."""
+
+    def __init__(self, real_path: str) -> None:
+        self._root = os.open("/", _FOLDER)
+        with closing(self._root):
+            self._root = self._open(real_path.strip("/") or ROOT, _FOLDER)
+        self._device = os.fstat(self._root).st_dev
+        self._owner = os.geteuid(), os.getegid()
+
+    def close(self) -> None:
+        os.close(self._root)
+
+    def _open(self, path: str, flags: int) -> int:
+        if path == ROOT:
+            return os.dup(self._root)
+        *folders, name = path.split("/")
+        fd = self._root
+        try:
+            for folder in folders:
+                above, fd = fd, _enter(fd, folder, _FOLDER)
+                if above != self._root:
+                    os.close(above)
+            return _enter(fd, name, flags)
+        finally:
+            if fd != self._root:
+                os.close(fd)
+
+    def state(self, path: str) -> State | None:
+        try:
+            fd = self._open(path, os.O_PATH | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
+        try:
+            return self.state_of(fd)
+        finally:
+            os.close(fd)
+
+    def state_of(self, fd: int) -> State:
+        status = os.fstat(fd)
+        return State(
+            status.st_mode,
+            0 if status.st_dev == self._device else status.st_dev,
+            status.st_ino,
+            status.st_nlink,
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_ctime_ns,
+            -1 if status.st_uid == self._owner[0] else status.st_uid,
+            -1 if status.st_gid == self._owner[1] else status.st_gid,
+            os.readlink("", dir_fd=fd) if stat.S_ISLNK(status.st_mode) else "",
+        )
+
+    @contextmanager
+    def held(self, path: str, expected: State) -> Iterator[int]:
+        """An O_PATH descriptor of ``path``, which must still be the inode that was seen there."""
+        with closing(self._open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
+            found = self.state_of(fd)
+            if (found.inode, stat.S_IFMT(found.mode)) != (expected.inode, stat.S_IFMT(expected.mode)):
+                raise OSError(errno.ESTALE, "it was replaced meanwhile")
+            yield fd
+
+    @contextmanager
+    def reading(self, path: str, expected: State) -> Iterator[int]:
+        with self.held(path, expected) as held, closing(reopen(held)) as fd:
+            yield fd
+
+    @contextmanager
+    def at(self, path: str) -> Iterator[tuple[int, str]]:
+        """The folder that holds ``path``, and its name there."""
+        with closing(self._open(parent(path), _FOLDER)) as fd:
+            yield fd, path.rpartition("/")[2]
+
+    def names(self, folder: str) -> list[str]:
+        with ExitStack() as stack:
+            fd = stack.enter_context(closing(self._open(folder, _FOLDER)))
+            try:
+                return os.listdir(by_descriptor(fd))
+            except PermissionError:
+                stack.enter_context(_lifted(fd, stat.S_IRUSR))
+                return os.listdir(by_descriptor(fd))
+
+    def walk(self, top: str, *, strict: bool = True) -> Iterator[tuple[str, State]]:
+        """All beneath ``top``, at any depth. Unless ``strict``, other users' closed folders are left out."""
+        folders = [top]
+        while folders:
+            folder = folders.pop()
+            try:
+                for name in self.names(folder):
+                    path = child(folder, name)
+                    if state := self.state(path):
+                        yield path, state
+                        if state.is_folder:
+                            folders.append(path)
+            except OSError as error:
+                if error.errno not in _ABSENT and (strict or error.errno != errno.EACCES):
+                    raise
