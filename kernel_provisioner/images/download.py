@@ -24,12 +24,12 @@ def fetch(url: str, checksum: str, target: Path, progress: Progress | None = Non
     algorithm, _, wanted = checksum.lower().partition(":")
     if algorithm not in ("sha256", "sha512") or len(wanted) != 2 * hashlib.new(algorithm).digest_size:
         raise SandboxError(f"{checksum!r} is not a checksum. Write sha256: or sha512: and its hex digits.")
-    if target.is_file() and _digest(target, algorithm) == wanted:
+    if target.is_file() and file_digest(target, algorithm) == wanted:
         return
     with tempfile.TemporaryDirectory(dir=private_directory(target.parent), prefix=".download-") as folder:
         partial = Path(folder, target.name)
         _save(url, partial, progress)
-        if (found := _digest(partial, algorithm)) != wanted:
+        if (found := file_digest(partial, algorithm)) != wanted:
             raise SandboxError(
                 f"The download from {url} has {algorithm} {found}, not {wanted}, so it was discarded. "
                 "Try again, and check whether a proxy replaces it."
@@ -37,7 +37,7 @@ def fetch(url: str, checksum: str, target: Path, progress: Progress | None = Non
         os.replace(partial, target)
 
 
-def _digest(path: Path, algorithm: str) -> str:
+def file_digest(path: Path, algorithm: str) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 

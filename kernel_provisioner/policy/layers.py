@@ -80,6 +80,14 @@ def resolve(
     return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
 
 
+def check_layer(table: Mapping[str, Any], where: str, base: Path, home: Path) -> dict[str, Any]:
+    """The values of one trusted layer, if a kernel could start with that layer alone."""
+    layer = _layer(table, where, base, home)
+    for name, value in _Draft({Origin("kernelspec"): layer}).values.items():
+        check_enforced(name, value, where)
+    return layer
+
+
 def _layer(table: Mapping[str, Any], where: str, base: Path, home: Path) -> dict[str, Any]:
     return _anchored(parse_settings(table, where), base, home)
 

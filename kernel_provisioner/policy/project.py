@@ -31,9 +31,18 @@ class Project:
 
 
 def find_project(
-    folder: Path, policy: Policy, *, home: Path, state: Path, environ: Mapping[str, str] = os.environ
+    folder: Path,
+    policy: Policy,
+    *,
+    home: Path,
+    state: Path,
+    environ: Mapping[str, str] = os.environ,
+    create: bool = True,
 ) -> Project:
-    """The project of a notebook in ``folder``. Also checks that each of ``policy.mounts`` may be shared."""
+    """The project of a notebook in ``folder``. Also checks that each of ``policy.mounts`` may be shared.
+
+    Without ``create``, the folder for a notebook in home is named but not made.
+    """
     for mount in policy.mounts:
         if reason := _unusable(Path(mount), home, state, environ):
             raise PolicyError(f"mounts: {mount} cannot be shared: {reason}. Name another folder.")
@@ -43,11 +52,13 @@ def find_project(
     root = locate(folder, policy.project, home)
     note = None
     if policy.project is None and folder in _homes(home):
-        _make_own(root)
         note = (
             f"This notebook is in your home folder, which is never shared, so it works in {root}. "
             "To reach your own files, move the notebook into a folder with them."
         )
+        if not create and not os.path.lexists(root):
+            return Project(root, root, note)
+        _make_own(root)
     if reason := _unusable(root, home, state, environ):
         remedy = "Name another folder" if policy.project else "Move the notebook into a folder of its own"
         raise PolicyError(f'{root} cannot be the project: {reason}. {remedy}, or set project_mode = "none".')

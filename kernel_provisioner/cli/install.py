@@ -1,0 +1,156 @@
+"""``jupyter sandbox install``: a kernelspec with settings of its own, for this or another environment."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import click
+from jupyter_core.paths import jupyter_data_dir
+
+from ..errors import SandboxError
+from ..policy import SETTINGS, Policy, places
+from ..policy.layers import check_layer
+from .policy import DEFAULT_KERNEL, PROVISIONER
+
+PROBE_TIMEOUT = 60.0  # For another environment's Python to start, perhaps from a network disk.
+_PROBE = "import importlib.util, sys; sys.exit(3 if importlib.util.find_spec('ipykernel') is None else 0)"
+
+
+def kernelspec(display_name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """``argv`` is never ipykernel, so that a client that ignores provisioners runs nothing unsandboxed."""
+    return {
+        "argv": [sys.executable, "-m", "kernel_provisioner.cli.launch", "{connection_file}"],
+        "display_name": display_name,
+        "language": "python",
+        "interrupt_mode": "signal",
+        "metadata": {
+            "debugger": True,
+            "kernel_provisioner": {"provisioner_name": PROVISIONER, "config": config},
+        },
+    }
+
+
+@click.command("install")
+@click.option("--name", default=DEFAULT_KERNEL, show_default=True, help="The name that `papermill -k` takes.")
+@click.option("--display-name", help="The name in JupyterLab's launcher.")
+@click.option("--python", help="Another environment, or its interpreter. It needs only ipykernel.")
+@click.option("--user", is_flag=True, help="Install for this user: the default for a new name.")
+@click.option("--sys-prefix", is_flag=True, help="Install into the environment that runs this command.")
+@click.option("--prefix", type=click.Path(path_type=Path), help="Install under PREFIX/share/jupyter.")
+@click.option("--force", is_flag=True, help="Replace a kernel of this name that is not sandboxed.")
+def install_command(
+    name: str,
+    display_name: str | None,
+    python: str | None,
+    user: bool,
+    sys_prefix: bool,
+    prefix: Path | None,
+    force: bool,
+    **given: Any,
+) -> None:
+    """Write a kernelspec with the given settings.
+
+    Repeat an option to give a list: --allow-hosts @pip --allow-hosts example.org
+    """
+    if user + sys_prefix + (prefix is not None) > 1:
+        raise click.UsageError("Give only one of --user, --sys-prefix and --prefix.")
+    name = name.lower()  # As Jupyter looks it up.
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,127}", name):
+        raise click.BadParameter("use letters, digits, '.', '-' and '_'.", param_hint="--name")
+    config = _config({key: value for key, value in given.items() if value not in (None, ())})
+    if python is not None:
+        config["python"] = _interpreter(python)
+    # The wheel's own kernel is in this environment, where Jupyter may well look first.
+    own = Path(sys.prefix, "share/jupyter/kernels", name)
+    replaces_own = bool(config) and not user and prefix is None and _picked(name) == own.resolve()
+    if sys_prefix or replaces_own:
+        prefix = Path(sys.prefix)
+    folder = (prefix / "share/jupyter" if prefix else Path(jupyter_data_dir())) / "kernels" / name
+    target = folder / "kernel.json"
+    if target.exists() and PROVISIONER.encode() not in target.read_bytes() and not force:
+        raise SandboxError(f"{target} is a kernel that is not sandboxed. Choose another --name, or --force.")
+    default = "Sandboxed Python" if name == DEFAULT_KERNEL else f"Sandboxed Python ({name})"
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".kernel.json.{os.getpid()}"
+    partial.write_text(json.dumps(kernelspec(display_name or default, config), indent=2) + "\n")
+    partial.replace(target)
+    click.echo(f"Installed the kernel {name} in {folder}")
+    if config and name == DEFAULT_KERNEL and folder == own:
+        click.echo(
+            "Upgrading jupyter-sandbox resets this kernel. One with another --name keeps its settings."
+        )
+    if config or name != DEFAULT_KERNEL:
+        _warn_if_unreachable(name, folder)
+
+
+def _config(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings as they were typed, which reads best, once they are known to be good."""
+    config = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+    if config.get("preload") in (["auto"], ["off"]):
+        config["preload"] = config["preload"][0]
+    if "secrets" in config:
+        try:
+            config["secrets"] = tomllib.loads("\n".join(config["secrets"]))
+        except tomllib.TOMLDecodeError:
+            example = """'API_KEY = {env = "API_KEY", hosts = ["api.example.org"]}'"""
+            raise click.BadParameter(f"write each as {example}.", param_hint="--secrets") from None
+    parsed = check_layer(config, "Cannot install", Path.cwd(), places.home_of(os.environ))
+    # Paths start from here, not from each notebook. A URL is kept as its rule, without any password.
+    exact = ("project", "mounts", "allow_hosts", "deny_hosts", "inspect_hosts", "secrets")
+    return config | {key: parsed[key] for key in exact if key in parsed}
+
+
+def _interpreter(given: str) -> str:
+    path = os.path.expanduser(given)
+    found = shutil.which(os.path.join(path, "bin/python") if os.path.isdir(path) else path)
+    if found is None:
+        raise SandboxError(f"There is no Python at {given}. Name an environment's folder or its bin/python.")
+    found = os.path.abspath(found)  # Not resolved: a virtual environment's interpreter is a link out of it.
+    try:
+        status = subprocess.run([found, "-c", _PROBE], cwd="/", capture_output=True, timeout=PROBE_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        raise SandboxError(f"{found} did not start within {PROBE_TIMEOUT:g} s.") from None
+    if status.returncode == 3:
+        raise SandboxError(f"{found} has no ipykernel. Run `{found} -m pip install ipykernel` first.")
+    if status.returncode:
+        raise SandboxError(f"{found} does not run as a Python 3. Name an environment's bin/python.")
+    return found
+
+
+def _picked(name: str) -> Path | None:
+    """The folder in which Jupyter finds the kernel ``name``."""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    found = KernelSpecManager(ensure_native_kernel=False).find_kernel_specs().get(name)
+    return Path(found).resolve() if found else None
+
+
+def _warn_if_unreachable(name: str, folder: Path) -> None:
+    """Settings in a kernelspec that Jupyter does not pick would only seem to hold."""
+    picked = _picked(name)
+    if picked is None:
+        click.secho(f"Jupyter does not look there. Add {folder.parents[1]} to JUPYTER_PATH.", err=True)
+    elif picked != folder.resolve():
+        click.secho(
+            f"Jupyter picks {picked} for this name, so these settings are NOT in force. "
+            "Choose another --name, or replace that kernel with --sys-prefix or --prefix.",
+            fg="yellow",
+            err=True,
+        )
+
+
+install_command.params += [
+    click.Option(
+        [f"--{name.replace('_', '-')}"],
+        multiple=name == "preload" or isinstance(getattr(Policy(), name, None), tuple | dict),
+        metavar="VALUE",
+        help=setting.help,
+    )
+    for name, setting in SETTINGS.items()
+]
