@@ -1,0 +1,62 @@
+"""The guest's side of the network gate. It decides nothing: it asks the host, which does not trust it.
+
+- The *device* is where the default route leads. It is no network card: its packets come to this process.
+- The *resolver* answers DNS with a made-up address for each name that the host allows.
+- The *switch* holds each connection's first packet while the host decides and dials. Then it either resets
+  the connection, so that `connect` fails, or turns its packets round to a listener of ours.
+- A *relay* carries one accepted connection to the host.
+- A *shortcut* spares a destination's packets the trip through the device, which is slow under gVisor.
+
+One thread does all of it, so a flood of connections costs no threads.
+"""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import device, files
+from .host import Host
+from .loop import Loop
+from .resolver import Names, Resolver
+from .shortcuts import Shortcuts
+from .switch import Switch
+
+_host: Host | None = None
+_loop: Loop | None = None
+
+
+def start(dial: Callable[[], socket.socket]) -> None:
+    """Called once at boot, before the snapshot. ``dial`` reaches the gate, once the guest is restored."""
+    global _host
+    _host = Host(dial)
+    files.prepare()
+
+
+def wake() -> None:
+    """Make the device and the listeners, which gVisor cannot save. Calling it early makes `claim` quicker."""
+    global _loop
+    if _loop is None:
+        assert _host is not None
+        loop, names = Loop(), Names()
+        shortcuts = Shortcuts(loop, _host)
+        Switch(loop, _host, device.create(), names, shortcuts)
+        Resolver(loop, _host, names, shortcuts)
+        _host.on_change = [shortcuts.clear]
+        _loop = loop
+
+
+def claim(config: dict[str, Any]) -> None:
+    """Start serving. ``config`` comes from the gate, which sends it again whenever the rules change."""
+    wake()
+    assert _host is not None and _loop is not None
+    host, loop = _host, _loop
+    files.write(config)
+
+    def serve() -> None:
+        host.watch(loop, config.get("generation", 0), files.write)
+        loop.run()
+
+    threading.Thread(target=serve, name="network", daemon=True).start()

@@ -1,0 +1,46 @@
+"""Calls a function when a descriptor is ready."""
+
+from __future__ import annotations
+
+import select
+import time
+import traceback
+from collections.abc import Callable
+
+READ = select.EPOLLIN
+WRITE = select.EPOLLOUT
+
+_PAUSE = 0.05  # Seconds after a failed callback: one that lacks descriptors would otherwise spin.
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._watched: dict[int, tuple[int, Callable[[], None]]] = {}
+
+    def watch(self, fd: int, events: int, callback: Callable[[], None]) -> None:
+        """Replace what is awaited on ``fd``. A callback may be called with nothing to do."""
+        if not events:
+            self.forget(fd)
+            return
+        if fd not in self._watched:
+            self._epoll.register(fd, events)
+        elif self._watched[fd][0] != events:
+            self._epoll.modify(fd, events)
+        self._watched[fd] = events, callback
+
+    def forget(self, fd: int) -> None:
+        if self._watched.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def run(self) -> None:
+        while True:
+            for fd, _ in self._epoll.poll():
+                try:
+                    if fd in self._watched:
+                        self._watched[fd][1]()
+                except BlockingIOError:
+                    pass
+                except Exception:
+                    traceback.print_exc()
+                    time.sleep(_PAUSE)
