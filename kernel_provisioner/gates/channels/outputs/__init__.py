@@ -1,0 +1,19 @@
+"""The output filter: what the guest says, made unable to act in the browser.
+
+A *bundle* is one output in several MIME types. *Markup* is HTML or SVG. What the filter takes out is
+*withheld*, and each message's *report* says what that was. A *frame* is where scripts run in the
+``interactive`` mode: it has no origin and no network.
+
+Invariants:
+
+- Every message is rebuilt from an allow-list, down to its last field. Nothing is patched in place.
+- Markup and CSS are written out afresh from tokens, so a browser never parses the guest's own bytes.
+- The result is safe by itself: it needs no help from the client, trusted or not, live or saved.
+- No content makes the filter raise. Its time is linear in the message, and its state is bounded.
+"""
+
+from .filter import OutputFilter
+from .frames import guest_environment
+from .message import Filtered, GuestMessage, Withheld
+
+__all__ = ["Filtered", "GuestMessage", "OutputFilter", "Withheld", "guest_environment"]

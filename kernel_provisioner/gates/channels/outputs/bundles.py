@@ -1,0 +1,124 @@
+"""Bundles: one output in several MIME types, with the metadata that says how to show them."""
+
+import hashlib
+from typing import Any
+
+from . import frames, media, shapes, tex
+from .message import Report, TooCostly, note
+from .shapes import as_dict, pick
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+_MAX_REMEMBERED = 4096  # Digests of our own HTML; an Output widget seldom holds more than a few.
+
+_RASTERS = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp"})
+_SCRIPTS = ("application/javascript", "text/javascript")
+_MARKUP = frozenset({"text/html", "text/markdown", "text/latex", "image/svg+xml"})
+# Shown as a tree of text, or only stored, for those who read the notebook with scrapbook.
+_DATA = frozenset(
+    {"application/json", "application/scrapbook.scrap.json+json", "application/scrapbook.scrap.text+json"}
+)
+_SCRIPTED_TYPES = ("application/vnd.plotly.", "application/vnd.bokehjs_", "application/vnd.vega", *_SCRIPTS)
+
+_VIEW = {"model_id": shapes.identifier, "version_major": shapes.integer, "version_minor": shapes.integer}
+_PICTURE: dict[str, shapes.Shape] = {
+    "width": shapes.number,
+    "height": shapes.number,
+    "unconfined": shapes.flag,
+    "needs_background": shapes.one_of("light", "dark"),
+    "alt": shapes.matching(r"[\w .,:;!?()-]*"),
+}
+_METADATA: dict[str, dict[str, shapes.Shape]] = {
+    **dict.fromkeys((*_RASTERS, "image/svg+xml"), _PICTURE),
+    "application/json": {"expanded": shapes.flag, "root": shapes.text},
+    "scrapbook": {"name": shapes.text, "data": shapes.flag, "display": shapes.flag},
+}
+
+
+class Bundles:
+    def __init__(self, interactive: bool) -> None:
+        self._interactive = interactive
+        # An Output widget sends what it shows to the kernel, which sends it back. That is known to be
+        # clean, and would otherwise be boxed or framed once more each time.
+        self._ours: dict[bytes, None] = {}
+
+    def clean(self, holder: Any, report: Report) -> dict[str, Any]:
+        """The ``data`` and ``metadata`` of a message, an output, a payload or an expression's value."""
+        data, metadata = as_dict(as_dict(holder).get("data")), as_dict(as_dict(holder).get("metadata"))
+        clean: dict[str, Any] = {}
+        height = pick(metadata.get("text/html"), _PICTURE).get("height", frames.DEFAULT_HEIGHT)
+        for mime, value in data.items():
+            if mime not in _DATA and isinstance(value, list) and all(map(shapes.text, value)):
+                value = "".join(value)  # As a notebook file stores it.
+            try:
+                self._add(clean, mime, value, height, report)
+            except TooCostly:
+                report.withhold("oversized output")
+        if data and not clean and report.withheld:
+            clean["text/plain"] = note(report.withheld[-1].what)
+        return {"data": clean, "metadata": _metadata(metadata) if metadata else {}}
+
+    def _add(self, clean: dict[str, Any], mime: str, value: Any, height: float, report: Report) -> None:
+        if isinstance(value, str):
+            if mime == "text/plain" or (mime in _RASTERS and media.is_base64(value)):
+                clean[mime] = value
+                return
+            if mime in _MARKUP:
+                self._add_markup(clean, mime, value, height, report)
+                return
+            if mime in _SCRIPTS and self._interactive:
+                if "text/html" not in clean:
+                    document = frames.script_document(value)
+                    clean["text/html"] = self._remember(frames.frame(document, height, report))
+                return
+        if mime in _DATA and shapes.shallow(value):
+            clean[mime] = value
+        elif mime == WIDGET_VIEW and "model_id" in (view := pick(value, _VIEW)):
+            clean[mime] = view
+        elif mime.startswith(_SCRIPTED_TYPES) and not self._interactive:
+            report.withhold("script")
+        else:
+            report.withhold("output type")
+
+    def _add_markup(self, clean: dict[str, Any], mime: str, text: str, height: float, report: Report) -> None:
+        from . import markup  # Many sandboxes never show any, and its libraries take time to load.
+
+        if mime == "text/latex":
+            clean[mime] = tex.clean_latex(text, report)
+        elif mime == "image/svg+xml":
+            if drawing := markup.clean_svg(text, report):
+                clean[mime] = drawing
+            else:
+                report.withhold("media")
+        elif mime == "text/markdown":
+            from . import markdown
+
+            if inert := markdown.is_inert(text, report):
+                clean[mime] = text
+            # Clients prefer HTML, so next to it the Markdown is only there for those who want text.
+            if "text/html" not in clean and (not inert or markdown.has_heading(text)):
+                clean["text/html"] = self._remember(markdown.to_html(text, report))
+        elif _digest(text) in self._ours:
+            clean[mime] = text
+        elif self._interactive and frames.has_script(text):
+            clean[mime] = self._remember(frames.frame(text, height, report))
+        else:
+            clean[mime] = self._remember(markup.clean_html(text, report))
+
+    def _remember(self, html: str) -> str:
+        self._ours[_digest(html)] = None
+        if len(self._ours) > _MAX_REMEMBERED:
+            del self._ours[next(iter(self._ours))]
+        return html
+
+
+def _digest(html: str) -> bytes:
+    return hashlib.sha256(html.encode(errors="surrogatepass")).digest()
+
+
+def _metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    clean = pick(metadata, _PICTURE)
+    for key, fields in _METADATA.items():
+        if kept := pick(metadata.get(key), fields):
+            clean[key] = kept
+    return clean

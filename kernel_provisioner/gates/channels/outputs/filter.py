@@ -1,0 +1,83 @@
+"""The filter itself: which messages may pass, and who rebuilds each."""
+
+from typing import Any
+
+from . import debugger, shapes
+from .bundles import Bundles
+from .contents import OUTPUT_TYPES, clean_content
+from .message import Filtered, GuestMessage, Report
+from .replies import Replies
+from .shapes import pick
+from .widgets import Widgets
+
+# Not "restarting" or "dead", which are the server's to say: they make JupyterLab drop its connection.
+_STATES = ("busy", "idle", "starting")
+_DISPLAYS = ("display_data", "execute_result", "update_display_data")
+
+# Messages that hold only plain values: the shape of each field, and its value if it lacks that shape.
+_PLAIN: dict[str, tuple[dict[str, shapes.Shape], dict[str, Any]]] = {
+    "execute_input": (
+        {"code": shapes.text, "execution_count": shapes.integer},
+        {"code": "", "execution_count": 0},
+    ),
+    "clear_output": ({"wait": shapes.flag}, {"wait": False}),
+    "input_request": ({"prompt": shapes.text, "password": shapes.flag}, {"prompt": "", "password": False}),
+    "iopub_welcome": ({"subscription": shapes.text}, {"subscription": ""}),
+}
+_REPLY_METADATA = {
+    "started": shapes.matching(r"[\dTZ:.+-]+"),
+    "status": shapes.word,
+    "engine": shapes.identifier,
+    "dependencies_met": shapes.flag,
+}
+
+
+class OutputFilter:
+    """Filters all that one sandbox sends, in order. One call at a time, from any thread."""
+
+    def __init__(self, mode: str) -> None:
+        if mode not in ("safe", "interactive"):
+            raise ValueError(f"outputs must be 'safe' or 'interactive', not {mode!r}")
+        self._bundles = Bundles(interactive=mode == "interactive")
+        self._widgets = Widgets(self._bundles)
+        self._replies = Replies(self._bundles, self._widgets)
+
+    def observe(self, msg_type: str, content: dict[str, Any]) -> None:
+        """Take note of a message from the client. This may be called while ``filter`` runs."""
+        if msg_type == "complete_request":
+            self._replies.expect_completion(shapes.as_dict(content))
+
+    def filter(self, message: GuestMessage) -> Filtered:
+        """What the client gets in place of ``message``, which is left as it was."""
+        report = Report()
+        if not isinstance(message.content, dict):
+            message = GuestMessage(message.msg_type, {})
+        clean = self._rebuild(message, report)
+        return Filtered([] if clean is None else [clean], report.withheld)
+
+    def _rebuild(self, message: GuestMessage, report: Report) -> GuestMessage | None:
+        kind, content = message.msg_type, message.content
+        if kind in OUTPUT_TYPES or kind in _DISPLAYS:
+            clean = clean_content(kind, content, self._bundles, report)
+            if kind in _DISPLAYS and ("transient" in content or kind == "update_display_data"):
+                clean["transient"] = pick(content.get("transient"), {"display_id": shapes.text})
+            return GuestMessage(kind, clean)
+        if kind == "status" and content.get("execution_state") in _STATES:
+            return GuestMessage(kind, {"execution_state": content["execution_state"]})
+        if kind in _PLAIN:
+            fields, defaults = _PLAIN[kind]
+            return GuestMessage(kind, {**defaults, **pick(content, fields)})
+        if kind.endswith("_reply"):
+            clean = self._replies.clean(kind, content, report)
+            return GuestMessage(kind, clean, pick(message.metadata, _REPLY_METADATA))
+        if kind == "comm_msg":
+            return self._widgets.update(message, report)
+        if kind == "comm_open":
+            return self._widgets.open(message, report)
+        if kind == "comm_close":
+            return self._widgets.close(message)
+        if kind == "debug_event":  # debugpy sends some of its own, which no client of Jupyter reads.
+            event = debugger.clean_event(content)
+            return None if event is None else GuestMessage(kind, event)
+        report.withhold("message")
+        return None

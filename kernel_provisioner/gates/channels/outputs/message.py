@@ -1,0 +1,88 @@
+"""What goes into the filter, what comes out, and the report kept on the way."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class GuestMessage:
+    msg_type: str
+    content: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    buffers: list[bytes] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    """One kind of thing that was taken out. Neither text quotes the guest, beyond a checked name."""
+
+    what: str
+    note: str
+    shown: bool = False  # The note is already in the output.
+
+
+@dataclass(slots=True)
+class Filtered:
+    messages: list[GuestMessage]
+    withheld: list[Withheld]
+
+
+_NOTES = {
+    "script": 'a script. Set outputs = "interactive" to run scripts in isolated frames.',
+    "remote content": "content that the browser would fetch. Load it in the cell and display its bytes.",
+    "link": "a link that is not to a web address. Open project files from the file browser.",
+    "embedded content": "a frame, form or plug-in. Display plain HTML or an image instead.",
+    "style": "a style that could reach beyond its output. Style the output's own elements instead.",
+    "TeX macro": "TeX with a macro beyond standard mathematics. Write the formula without it.",
+    "output type": "an output of a type that is not known to be safe. Display it as HTML or an image.",
+    "media": "media in an unknown format. Use a common one, such as PNG, SVG, WAV or MP4.",
+    "oversized output": "an output too large or tangled to check. Show less, or write it to a file.",
+    "cell rewrite": "text that would be written into a cell. Print it instead.",
+    "widget": "a widget that brings its own code. Only the standard ipywidgets are shown.",
+    "widget state": "a widget setting that is not known to be safe. Use its standard traits and values.",
+    "widget link": "a browser-side link between these traits. Use ipywidgets.link or dlink instead.",
+    "comm": "a message for a browser extension. Only the standard ipywidgets may use comms.",
+    "message": "a message that is not part of the kernel protocol. Use display() instead.",
+}
+
+# What one message may cost. Each is a few seconds of work at most, and far beyond what a browser
+# shows comfortably.
+LIMITS = {
+    "markup": 32 << 20,  # Characters of HTML, SVG and TeX, embedded media included.
+    "nodes": 500_000,  # Tags, attributes, runs of text and TeX macros.
+    "css": 1 << 20,  # Characters of style sheets and of distinct style attributes.
+    "markdown": 256 << 10,  # Characters.
+    "parsing": 2000,  # Milliseconds of processor time on Markdown; the longest ordinary text needs half.
+    "frames": 64 << 20,  # Characters put in frames, with the libraries that each one needs.
+}
+
+
+class TooCostly(Exception):
+    """A part of the message is over one of the limits."""
+
+
+def note(what: str) -> str:
+    return f"The sandbox withheld {_NOTES[what]}"
+
+
+class Report:
+    """What has been withheld from one message, and what the message has cost so far."""
+
+    __slots__ = ("_spent", "_withheld")
+
+    def __init__(self) -> None:
+        self._withheld: dict[str, Withheld] = {}
+        self._spent: dict[str, int] = {}
+
+    def withhold(self, what: str, shown: bool = False) -> None:
+        if what not in self._withheld:
+            self._withheld[what] = Withheld(what, note(what), shown)
+
+    def spend(self, resource: str, amount: int) -> None:
+        self._spent[resource] = spent = self._spent.get(resource, 0) + amount
+        if spent > LIMITS[resource]:
+            raise TooCostly
+
+    @property
+    def withheld(self) -> list[Withheld]:
+        return list(self._withheld.values())

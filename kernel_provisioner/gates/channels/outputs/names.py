@@ -1,0 +1,27 @@
+"""Ids and classes. The guest's get a prefix, so that they are never the page's own.
+
+A class of the page would borrow its styles and handlers. An id could shadow a global of its scripts, or
+let a label press one of its buttons.
+"""
+
+import re
+
+_PREFIX = "guest-"
+_MAX_NAME = 200
+_ODD = re.compile(r"[^\w-]", re.ASCII)
+# Classes that the page styles for the benefit of outputs, and that do nothing else.
+_SHARED = re.compile(
+    r"dataframe|widget-interact|alert(?:-(?:block|info|success|warning|danger))?|fa(?:-[a-z0-9-]+)?"
+    r"|(?:tex2jax|mathjax)_ignore"
+)
+
+
+def guest_name(name: str) -> str:
+    """The id that stands for ``name``, or "" if there is none."""
+    if not 0 < len(name) <= _MAX_NAME:
+        return ""
+    return _PREFIX + _ODD.sub(lambda match: f"_{ord(match[0]):x}", name.removeprefix(_PREFIX))
+
+
+def guest_class(name: str) -> str:
+    return name if _SHARED.fullmatch(name) else guest_name(name)
