@@ -6,7 +6,7 @@ import re
 RASTER_FORMATS = ("png", "jpeg", "jpg", "gif", "webp", "bmp", "avif", "x-icon", "ico")
 
 # Browsers go by the first bytes, whatever the stated type, and a playlist would make them fetch its parts.
-_RASTER = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|....ftypavi|\0\0\1\0", re.DOTALL)
+_RASTER = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|....ftypavi|\0\0\x01\0", re.DOTALL)
 _RECORDING = re.compile(rb"RIFF....WAVE|ID3|OggS|fLaC|\x1a\x45\xdf\xa3|\0\0..ftyp|\xff[\xe0-\xfd]", re.DOTALL)
 _DATA_URL = re.compile(r"data:(image|audio|video)/([a-z0-9.+-]{1,32})(?:;[\w=-]{1,32})??;base64,", re.ASCII)
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=\r\n "

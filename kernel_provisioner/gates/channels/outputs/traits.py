@@ -132,7 +132,8 @@ FORMAT = either(
         *names("mp3 mpeg mp4 m4a aac wav x-wav ogg oga ogv opus flac webm mov quicktime"),
     ),
 )
-CSS = names("""align_content align_items align_self border border_bottom border_left border_right border_top bottom
+CSS = names("""
+    align_content align_items align_self border border_bottom border_left border_right border_top bottom
     display flex flex_flow grid_area grid_auto_columns grid_auto_flow grid_auto_rows grid_column grid_gap
     grid_row grid_template_areas grid_template_columns grid_template_rows height justify_content
     justify_items left margin max_height max_width min_height min_width object_fit object_position order
