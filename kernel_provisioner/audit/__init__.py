@@ -14,8 +14,27 @@ Invariants:
 - Nothing here holds more than one record, or one page of them, in memory.
 """
 
-from .record import AuditError
+from .keys import public_key
+from .reader import Filter, LogReader, summaries
+from .record import TYPES, AuditError, Record
 from .store import expire, log_path, resolve_id
+from .verification import Verdict, export, verify
 from .writer import AuditLog, close_abandoned
 
-__all__ = ["AuditError", "AuditLog", "close_abandoned", "expire", "log_path", "resolve_id"]
+__all__ = [
+    "TYPES",
+    "AuditError",
+    "AuditLog",
+    "Filter",
+    "LogReader",
+    "Record",
+    "Verdict",
+    "close_abandoned",
+    "expire",
+    "export",
+    "log_path",
+    "public_key",
+    "resolve_id",
+    "summaries",
+    "verify",
+]

@@ -22,7 +22,7 @@ def log_path(state: Path, kernel_id: str) -> Path:
 
 
 def seal_path(log: Path) -> Path:
-    return log.with_suffix(".seal")
+    return log.parent / f"{log.stem}.seal"
 
 
 def read_seal(log: Path) -> bytes:

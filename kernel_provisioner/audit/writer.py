@@ -49,6 +49,7 @@ class AuditLog:
                 self._secret = self._key.tag_secret(kernel_id)
                 self._fd = _open_locked(self.path, wait)
                 files.callback(os.close, self._fd)
+                files.callback(self._remove_if_unused)
                 seal = self._trusted_seal()
                 self._records, self._head, self._size = seal.records, seal.head, seal.size
                 self._last_cell = seal.cells
@@ -157,9 +158,10 @@ class AuditLog:
                 f"The audit log reached its size limit of {limit:,} bytes. Start a new kernel, which gets "
                 "a new log, or raise `audit_max_size`."
             )
-        if not closing and end + CLOSING_ROOM > self._claimed:
-            _claim_space(self._fd, self._size, length + _CLAIM_STEP)
-            self._claimed = end + _CLAIM_STEP
+        if end + (0 if closing else CLOSING_ROOM) > self._claimed:
+            ahead = 0 if closing else _CLAIM_STEP
+            _claim_space(self._fd, self._size, length + ahead)
+            self._claimed = end + ahead
 
     def _write(self, line: bytes) -> None:
         written = 0
@@ -183,6 +185,12 @@ class AuditLog:
         if os.pwrite(self._seal_fd, seal.signed(self._key).ljust(SEAL_SIZE), 0) != SEAL_SIZE:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._sealed = seal
+
+    def _remove_if_unused(self) -> None:
+        """A start that fails, as on a full disk, must not leave what looks like a wiped log."""
+        if not os.fstat(self._fd).st_size and not read_seal(self.path):
+            seal_path(self.path).unlink(missing_ok=True)
+            self.path.unlink()
 
     def _trusted_seal(self) -> Seal:
         """The log's seal, if the log has the sealed head at the sealed place.
