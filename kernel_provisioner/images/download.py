@@ -44,6 +44,7 @@ def file_digest(path: Path, algorithm: str) -> str:
 
 def _save(url: str, path: Path, progress: Progress | None) -> None:
     from http.client import HTTPException
+    from urllib.error import URLError
     from urllib.request import build_opener
 
     try:
@@ -64,7 +65,7 @@ def _save(url: str, path: Path, progress: Progress | None) -> None:
             file.flush()
             os.fsync(file.fileno())
     except (OSError, HTTPException, ValueError) as error:
+        reason = error.reason if type(error) is URLError else error
         raise SandboxError(
-            f"Cannot download {url}: {getattr(error, 'reason', error)}. "
-            "Check the connection and HTTPS_PROXY, then try again."
+            f"Cannot download {url}: {reason}. Check the connection and HTTPS_PROXY, then try again."
         ) from error

@@ -54,7 +54,7 @@ def parse_table(text: str, path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     for key in [key for key in table if key.lower() == "version"]:
-        if str(version := table.pop(key)) != str(VERSION):
+        if (version := table.pop(key)) not in (VERSION, str(VERSION)):
             raise PolicyError(
                 f"{path} has version = {quoted(version)}, and this jupyter-sandbox reads version {VERSION}. "
                 "Upgrade jupyter-sandbox, or correct the file."

@@ -145,12 +145,14 @@ class _Draft:
         self.values[name], self.origins[name] = value, origin
 
     def carry_patterns(self, outer_projects: list[Path], root: Path) -> None:
-        """Keep the user's own paths covered in a project that lies inside another."""
+        """Keep the user's own paths covered, though written for a project that encloses this one."""
         for name in _PATTERNS:
             carried = []
             for pattern in self.values[name]:
                 carried.append(pattern)
                 if patterns.is_anchored(pattern) and not pattern.startswith("!"):
+                    if pattern.startswith(f"{root}/"):  # Written as an absolute path.
+                        carried.append(pattern.removeprefix(str(root)))
                     for outer in outer_projects:
                         carried += patterns.rebase(pattern, outer, root)
             self.values[name] = bounds.added((), carried)

@@ -30,6 +30,8 @@ def _checked(pattern: str) -> str:
         problem = "would be read as a comment. Put a backslash before the '#'."
     elif re.search(r"\\(?![][*?!# \\])", body):
         problem = "has a stray backslash. Separate folders with '/'."
+    elif ", " in body:
+        problem = 'looks like several patterns. Write them as a list: ["a", "b"].'
     elif len(body) > MAX_LENGTH or len(re.findall(r"\*+", body)) > MAX_WILDCARDS:
         problem = f"is too complex. The most is {MAX_LENGTH} characters and {MAX_WILDCARDS} wildcards."
     else:

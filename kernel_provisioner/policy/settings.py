@@ -133,7 +133,7 @@ def _size(help: str, least: int = 1, *, in_project: bool = True) -> Setting:
 
 
 def _cpus(value: object) -> float | None:
-    return None if str(value).strip().lower() == "all" else values.number(value, 0.01)
+    return None if isinstance(value, str) and value.strip().lower() == "all" else values.number(value, 0.01)
 
 
 def _gpus(value: object) -> object:
@@ -164,6 +164,16 @@ def _secrets(value: object) -> dict[str, Any]:
     from .secrets import parse_secrets
 
     return dict(parse_secrets(value))
+
+
+def _env(value: object) -> dict[str, str | None]:
+    # TOML puts all that follows "[env]" into that table, where a limit would silently not apply.
+    if isinstance(value, Mapping) and (strayed := [name for name in value if name in SETTINGS]):
+        raise PolicyError(
+            f"{strayed[0]} is a setting, so move it above the [env] line. "
+            f'For a variable of that name, write env = ["{strayed[0]}=..."].'
+        )
+    return values.variables(value)
 
 
 def _folder_covers(outer: str, inner: str) -> bool:
@@ -243,9 +253,7 @@ SETTINGS: dict[str, Setting] = {
     "mounts": Setting(
         "Further folders to share, read-only.", values.texts, order=Order.FEWER, covers=_folder_covers
     ),
-    "env": Setting(
-        "Environment variables to pass from the host, or to set.", values.variables, order=Order.FEWER
-    ),
+    "env": Setting("Environment variables to pass from the host, or to set.", _env, order=Order.FEWER),
     "protect": Setting(
         "Further gitignore-style patterns that are read-only in the project.",
         patterns.parse,
@@ -306,7 +314,12 @@ def canonical_names(table: Mapping[str, Any], where: str, known: Mapping[str, ob
     for key, value in table.items():
         name = str(key).strip().lower().replace("-", "_").replace(" ", "_")
         if name not in known:
-            hint = values.suggestion(name, known) or f" The known ones are {', '.join(known)}."
+            if name in SETTINGS:
+                hint = " Settings in this file go under [defaults] or [ceilings]."
+            elif name in ("defaults", "ceilings"):
+                hint = " Settings go at the top level; only the administrator's file has that table."
+            else:
+                hint = values.suggestion(name, known) or f" The known ones are {', '.join(known)}."
             raise PolicyError(f"{where}: unknown key {values.quoted(key)}.{hint}")
         if name in found:
             raise PolicyError(f"{where}: {name} is given twice. Keep one.")

@@ -43,7 +43,10 @@ class PolicyError(SandboxError):
 
 def quoted(value: object) -> str:
     """A value for a message: short, and with control characters escaped, as it may come from a clone."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # A number of thousands of digits, or tables nested as deep.
+        return "the value"
     return text if len(text) <= 100 else text[:97] + "..."
 
 
