@@ -12,7 +12,23 @@ Invariants:
 - Undo changes only names in the journal, and reaches them through no link.
 """
 
+from .listing import Change, Entry, text_diff
+from .plan import Problem
 from .recorder import Recorder
 from .step import CannotKeep
+from .store import Conflict, Result, changes, gaps, redo, undo
 
-__all__ = ["CannotKeep", "Recorder"]
+__all__ = [
+    "CannotKeep",
+    "Change",
+    "Conflict",
+    "Entry",
+    "Problem",
+    "Recorder",
+    "Result",
+    "changes",
+    "gaps",
+    "redo",
+    "text_diff",
+    "undo",
+]

@@ -17,6 +17,7 @@ _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 Inode = tuple[int, int]
+Identity = tuple[Inode, int, int, int]
 
 
 class State(NamedTuple):
@@ -36,6 +37,11 @@ class State(NamedTuple):
     @property
     def inode(self) -> Inode:
         return self.device, self.number
+
+    @property
+    def identity(self) -> Identity:
+        """Equal for two names of one file. An inode's number alone may have been used again."""
+        return self.inode, self.mode, self.size, self.mtime
 
     @property
     def is_file(self) -> bool:

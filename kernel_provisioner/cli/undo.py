@@ -1,0 +1,136 @@
+"""``jupyter sandbox diff`` and ``undo``: what a kernel changed in the project, and taking it back."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from ..audit import resolve_id
+from ..errors import SandboxError
+from ..gates.files import undo
+from ..gates.files.undo import Change, Entry
+from ..state import state_home
+from .text import inert
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+_id_argument = click.argument("kernel", metavar="ID")
+_json_option = click.option("--json", "as_json", is_flag=True, help="One JSON object for each change.")
+
+
+def _store(wanted: str) -> Path:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show a name.
+    state = state_home()
+    return state / "undo" / resolve_id(state, wanted)
+
+
+@contextmanager
+def _inert_errors() -> Iterator[None]:
+    """An error's text may hold a name that the guest chose."""
+    try:
+        yield
+    except undo.Conflict as conflict:
+        advice = "Add --force to go ahead. What it overwrites is kept in the undo store."
+        raise click.ClickException(inert(f"{conflict}\n{advice}", keep="\n")) from None
+    except (SandboxError, OSError) as error:
+        raise click.ClickException(inert(str(error))) from None
+
+
+def _side(entry: Entry) -> str:
+    return f"link to {entry.target}" if entry.kind == "link" else entry.kind
+
+
+def _line(change: Change) -> str:
+    before, after = change.before, change.after
+    notes = []
+    if before and after and _side(before) != _side(after):
+        notes.append(f"{_side(before)} -> {_side(after)}")
+    elif before and after and before.mode != after.mode:
+        notes.append(f"{before.mode:03o} -> {after.mode:03o}")
+    elif (entry := after or before) and entry.kind == "link":
+        notes.append(_side(entry))
+    if change.moved_to:
+        notes.append(f"moved to {change.moved_to}")
+    if change.moved_from:
+        notes.append(f"moved from {change.moved_from}")
+    if change.outside:
+        notes.append("also changed from outside")
+    if change.unrestorable:
+        notes.append(f"cannot be restored: {change.unrestorable}")
+    slash = "/" if (entry := after or before) and entry.kind == "folder" else ""
+    return inert(f"{change.kind:<9}{change.path}{slash}" + (f"  ({'; '.join(notes)})" if notes else ""))
+
+
+def _count(changes: list[Change]) -> str:
+    return f"{len(changes):,} change{'s' * (len(changes) != 1)}"
+
+
+@click.command("diff")
+@_id_argument
+@click.option("--cell", type=click.IntRange(min=1), default=1, metavar="N", help="From this cell on.")
+@click.option("--only", is_flag=True, help="Only what cell N itself did, at the time.")
+@click.option("--stat", "names_only", is_flag=True, help="List the changes without their text.")
+@_json_option
+def diff_command(kernel: str, cell: int, only: bool, names_only: bool, as_json: bool) -> None:
+    """Show what a kernel changed in the project.
+
+    ID is a kernel's id, a unique prefix of it, or `last`. Cells are numbered as in `audit show`.
+    """
+    store = _store(kernel)
+    with _inert_errors():
+        changes = undo.changes(store, cell, only)
+    for change in changes:
+        moved = (change.moved_to and not change.after) or (change.moved_from and not change.before)
+        text = "" if names_only or moved else undo.text_diff(change)
+        if as_json:
+            click.echo(json.dumps(change.to_json() | ({} if names_only else {"diff": text})))
+            continue
+        click.secho(_line(change), bold=not names_only)
+        for line in text.split("\n")[:-1]:
+            click.secho("    " + inert(line, keep="\t"), fg=_COLOURS.get(line[:1]))
+    gaps = undo.gaps(store, cell, only)
+    for gap in gaps:
+        click.echo(inert(gap), err=True)
+    if not changes and not gaps and not as_json:
+        click.echo("No changes.", err=True)
+
+
+@click.command("undo")
+@_id_argument
+@click.option(
+    "--cell", type=click.IntRange(min=1), metavar="N", help="Go back to before this cell. Default: 1."
+)
+@click.option("--redo", is_flag=True, help="Take back the last undo instead.")
+@click.option("--force", is_flag=True, help="Also overwrite changes from outside. --redo brings them back.")
+@_json_option
+def undo_command(kernel: str, cell: int | None, redo: bool, force: bool, as_json: bool) -> None:
+    """Put the project's files back as they were before a cell.
+
+    ID is a kernel's id, a unique prefix of it, or `last`. Cells are numbered as in `audit show`. The
+    kernel may be running or ended; its variables stay as they are.
+    """
+    if redo and cell is not None:
+        raise click.UsageError("--redo takes back the whole of the last undo, so it takes no --cell.")
+    store = _store(kernel)
+    with _inert_errors():
+        result = undo.redo(store, force) if redo else undo.undo(store, cell or 1, force)
+    for change in result.restored + result.left:
+        if as_json:
+            click.echo(json.dumps(change.to_json() | {"restored": not change.unrestorable}))
+        elif change.unrestorable:
+            click.echo(inert(f"{'left':<9}{change.path}  ({change.unrestorable})"))
+        else:
+            click.echo(inert(f"{'restored' if change.before else 'removed':<9}{change.path}"))
+    if result.restored and not as_json:
+        hint = "" if redo else f" To bring them back: jupyter sandbox undo {store.name} --redo"
+        click.echo(f"Took back {_count(result.restored)}.{hint}")
+    if not result.complete:
+        left = [f"Could not take back {_count(result.left)}."] if result.left else []
+        raise click.ClickException(inert(" ".join(left + result.gaps)))
+    if not result.restored and not as_json:
+        click.echo("There was nothing to take back.")

@@ -1,0 +1,220 @@
+"""Comparing the project with how some steps found it. Both diff and undo start here; it changes nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from .history import History, PastStep, Span
+from .originals import Originals, same_contents
+from .tree import Identity, Inode, State, Tree, alike, untouched
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """Where a file's bytes are: in the store, still in the project, or, with a reason, nowhere."""
+
+    original: str | None = None
+    path: str | None = None
+    state: State | None = None  # of ``path``
+    lost: str | None = None
+
+
+@dataclass(slots=True)
+class Difference:
+    """A name that is not as it was."""
+
+    path: str
+    was: State | None
+    now: State | None
+    was_contents: Contents = Contents()
+    now_contents: Contents = Contents()
+    in_place: bool = False  # only its mode or time differs
+    outside: bool = False
+    cells: tuple[int, ...] = ()
+    left: str | None = None  # why undo must leave it as it is
+
+
+@dataclass
+class Comparison:
+    differences: dict[str, Difference] = field(default_factory=dict)
+    standing: dict[str, State] = field(default_factory=dict)  # files whose contents are right, as they were
+    last_names: dict[Inode, str] = field(default_factory=dict)  # where the steps last saw each inode
+
+
+class Comparer:
+    def __init__(self, history: History, tree: Tree, originals: Originals, steps: list[PastStep]) -> None:
+        self._history, self._tree, self._originals = history, tree, originals
+        first, project = steps[0].position, steps[-1].project
+        self._spans = {
+            path: recent
+            for path, spans in history.spans.items()
+            if (recent := [span for span in spans if span.start > first and span.step.project == project])
+        }
+        self._now = {path: tree.state(path) for path in self._spans}
+        self._live = {state.inode: path for path, state in self._now.items() if state and state.is_file}
+        # The spans after which an inode may have been changed by someone who told us nothing.
+        self._doubted: dict[Inode, list[Span]] = {}
+        for path in self._spans:
+            for span, found in self._outcomes(path):
+                if not span.left(path, found) or (not span.settled and span.step.kind == "cell"):
+                    for state in filter(None, (span.after, None if span.settled else found)):
+                        self._doubted.setdefault(state.inode, []).append(span)
+
+    def _outcomes(self, path: str) -> Iterator[tuple[Span, State | None]]:
+        """Each span of a name, with the next thing that was seen there."""
+        spans = self._spans[path]
+        return zip(spans, [*(span.before for span in spans[1:]), self._now[path]], strict=True)
+
+    def to_now(self) -> Comparison:
+        result = Comparison()
+        seen_at: dict[Inode, int] = {}
+        standing: list[tuple[Difference, State, State]] = []
+        for path, spans in self._spans.items():
+            for span in spans:
+                if (state := span.after) and span.end > seen_at.get(state.inode, 0):
+                    seen_at[state.inode], result.last_names[state.inode] = span.end, path
+            first, outside = self._origin(path)
+            now = self._now[path]
+            if first is None:
+                continue
+            cells = {span.step.cell for span in spans if span.start >= first.start}
+            difference = Difference(path, first.before, now, outside=outside)
+            difference.cells = tuple(sorted(cell for cell in cells if cell is not None))
+            difference.now_contents = Contents(path=path, state=now)
+            restored = spans[-1].step.kind != "cell"
+            if self._differs(difference, first.start, restored):
+                result.differences[path] = difference
+            if difference.in_place and difference.was and now and now.is_file:
+                standing.append((difference, difference.was, now))
+        # Names that were one file must be one again, and names that were two must not be.
+        inodes: dict[Identity, Inode] = {}
+        files: dict[Inode, Identity] = {
+            source.inode: one.was.identity
+            for one in result.differences.values()
+            if one.was and (source := one.was_contents.state)
+        }
+        for difference, was, now in sorted(standing, key=lambda one: one[1].inode != one[2].inode):
+            if (inodes.get(was.identity, now.inode), files.get(now.inode, was.identity)) == (
+                now.inode,
+                was.identity,
+            ):
+                inodes[was.identity], files[now.inode] = now.inode, was.identity
+                result.standing[difference.path] = was
+            else:
+                difference.in_place = False
+                result.differences[difference.path] = difference
+        return result
+
+    def within(self, cell: int) -> Comparison:
+        """What one cell did, whatever has happened since."""
+        result = Comparison()
+        for path in self._spans:
+            outcomes = [(span, found) for span, found in self._outcomes(path) if span.step.cell == cell]
+            if not outcomes:
+                continue
+            first, (last, found) = outcomes[0][0], outcomes[-1]
+            after = last.after if last.settled else found
+            difference = Difference(path, first.before, after, cells=(cell,))
+            difference.outside = any(not span.left(path, found) for span, found in outcomes[:-1]) or (
+                not last.settled and not last.left(path, found)
+            )
+            if after and after.is_file:
+                later = [span.start for span in self._spans[path] if span.start > last.start]
+                if last.settled or later:
+                    difference.now_contents = self._contents(after, last.end if last.settled else later[0])
+                else:
+                    difference.now_contents = Contents(path=path, state=after)
+            if self._differs(difference, first.start, restored=False):
+                result.differences[path] = difference
+        return result
+
+    def _origin(self, path: str) -> tuple[Span | None, bool]:
+        """The span to go back before, and whether the name was changed from outside since.
+
+        Steps that came to nothing (a failed call, a temporary file, a change already undone) have no claim
+        on a name: what someone else does with it afterwards is theirs.
+        """
+        first: Span | None = None
+        outside = False
+        for span, found in self._outcomes(path):
+            first = first or span
+            if not span.left(path, found):
+                same = untouched if span.step.kind == "cell" else alike
+                if span.settled and same(first.before, span.after):
+                    first, outside = None, False
+                else:
+                    outside = True
+            elif span.step.kind != "cell" and alike(first.before, found):
+                outside = False
+        return first, outside
+
+    def _contents(self, state: State, position: int) -> Contents:
+        """Find the bytes that a file had at a position in the journal."""
+
+        keeping = self._history.keeping(state, position)
+
+        def continues(later: State) -> bool:
+            # A new time is harmless if the guest only set it. Anyone else may have written.
+            doubts = (
+                span
+                for span in self._doubted.get(state.inode, ())
+                if span.end >= position and (not keeping or span.start < keeping.position)
+            )
+            return later.size == state.size and (later.mtime == state.mtime or not any(doubts))
+
+        path = self._live.get(state.inode)
+        live = self._now[path] if path else None
+        if keeping and keeping.reason:
+            if live and untouched(state, live) and state.ctime == live.ctime:
+                return Contents(path=path, state=live)
+            return Contents(lost=f"its contents were not kept: {keeping.reason}")
+        if keeping and keeping.name and continues(keeping.state):
+            if self._originals.intact(keeping.name, keeping.state):
+                return Contents(original=keeping.name)
+            return Contents(lost="its kept contents are missing from the undo store, or were changed there")
+        if not keeping and live and continues(live):
+            return Contents(path=path, state=live)
+        return Contents(lost="its contents were not copied, and may have been changed from outside since")
+
+    def _differs(self, difference: Difference, position: int, restored: bool) -> bool:
+        was, now = difference.was, difference.now
+        if was and was.is_file:
+            difference.was_contents = self._contents(was, position)
+        if was is None or now is None:
+            return was is not now
+        if not (was.is_file and now.is_file):
+            difference.in_place = was.is_folder and now.is_folder
+            return not alike(was, now)
+        # A hard link to another file is no stand-in, however equal: a write would change both.
+        stands_in = was.inode == now.inode or now.links == 1 == was.links or (restored and alike(was, now))
+        # Nor is a twin, for a file that has merely moved: it has to come back.
+        moved = (
+            difference.was_contents.path not in (None, difference.now_contents.path)
+            and was.inode != now.inode
+        )
+        if moved or not stands_in or not self._same_bytes(difference, was, now):
+            return True
+        difference.in_place = True
+        return was.mode != now.mode or (was.mtime != now.mtime and not difference.outside)
+
+    def _same_bytes(self, difference: Difference, was: State, now: State) -> bool:
+        one, other = difference.was_contents, difference.now_contents
+        if was.size != now.size or one.lost or other.lost:
+            return False
+        if one.state and other.state and one.state.inode == other.state.inode:
+            return True
+        with (
+            reading(one, self._tree, self._originals) as one_fd,
+            reading(other, self._tree, self._originals) as other_fd,
+        ):
+            return same_contents(one_fd, other_fd, was.size)
+
+
+@contextmanager
+def reading(contents: Contents, tree: Tree, originals: Originals) -> Iterator[int]:
+    if contents.path and contents.state:
+        with tree.reading(contents.path, contents.state) as fd:
+            yield fd
+    else:
+        with originals.reading(contents.original or "") as fd:
+            yield fd

@@ -1,0 +1,80 @@
+"""From a comparison to what undo may do: which names it must leave alone, and what stands in its way."""
+
+import stat
+from dataclasses import dataclass
+
+from .comparison import Comparison, Difference
+from .tree import ROOT, State, Tree, ancestors, child, parent
+
+_NEW_FOLDER = State(stat.S_IFDIR | 0o755, 0, 0, 1, 0, 0, 0, -1, -1, "")
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    reason: str
+
+
+def complete(comparison: Comparison, tree: Tree) -> list[Problem]:
+    """Add the folders that are missing and mark what must be left. Returns what only force may pass."""
+    differences = comparison.differences
+    _add_missing_folders(differences, tree)
+    conflicts = {path: "changed from outside the sandbox" for path, one in differences.items() if one.outside}
+    left: list[Difference] = []
+
+    def leave(difference: Difference | None, reason: str) -> None:
+        if difference and not difference.left:
+            difference.left = reason
+            left.append(difference)
+
+    for path, difference in differences.items():
+        was, now = difference.was, difference.now
+        if was and difference.was_contents.lost:
+            leave(difference, difference.was_contents.lost)
+            leave(differences.get(comparison.last_names.get(was.inode, "")), f"it is what became of {path}")
+        elif was and (stat.S_ISCHR(was.mode) or stat.S_ISBLK(was.mode)):
+            leave(difference, "undo makes no device nodes")
+        if now and now.is_folder and not difference.in_place:
+            for inside in (child(path, name) for name in tree.names(path)):
+                other = differences.get(inside)
+                if other is None or other.was is not None:
+                    conflicts.setdefault(inside, "added from outside the sandbox, in a folder that would go")
+                    leave(difference, f"it holds {inside}, which is from outside the sandbox")
+
+    by_folder: dict[str, list[Difference]] = {}
+    for path, difference in differences.items():
+        by_folder.setdefault(parent(path), []).append(difference)
+    for path, difference in differences.items():
+        above = differences.get(parent(path))
+        if difference.was and above and not _is_folder(above.was) and not above.left:
+            # Only a change from outside puts a file in a folder that did not exist yet.
+            conflicts.setdefault(path, "added from outside the sandbox, in a folder that would go")
+            leave(difference, "its folder is from a later cell")
+
+    while left:  # what stays keeps its folder, what has no folder cannot come back, and so on
+        difference = left.pop()
+        above = differences.get(parent(difference.path))
+        if difference.now and above and not above.in_place:
+            leave(above, f"it holds {difference.path}, which stays")
+        if not _is_folder(difference.now):
+            for inside_it in by_folder.get(difference.path, ()):
+                leave(inside_it, f"{difference.path} cannot be restored")
+        if (source := difference.was_contents.path) and source != difference.path:
+            leave(differences.get(source), f"it is what became of {difference.path}")
+    return [Problem(path, reason) for path, reason in sorted(conflicts.items())]
+
+
+def _is_folder(state: State | None) -> bool:
+    return state is not None and state.is_folder
+
+
+def _add_missing_folders(differences: dict[str, Difference], tree: Tree) -> None:
+    """Someone outside may have removed a folder that no step touched, or put a link in its place."""
+    checked = {ROOT}
+    for path in [path for path, difference in differences.items() if difference.was]:
+        for folder in ancestors(path):
+            if folder in checked or folder in differences:
+                break
+            checked.add(folder)
+            if not _is_folder(now := tree.state(folder)):
+                differences[folder] = Difference(folder, _NEW_FOLDER, now, outside=True)

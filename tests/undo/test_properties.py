@@ -1,0 +1,129 @@
+"""Random operations on a plain folder, with undos, redos, restarts and kills among them."""
+
+import os
+import random
+import stat
+from contextlib import suppress
+
+import pytest
+
+from kernel_provisioner.gates.files.undo import changes, redo, step, text_diff, undo
+from kernel_provisioner.gates.files.undo.journal import Journal
+
+from .guest import Guest, fill, picture
+
+SEEDS = range(int(os.environ.get("UNDO_SEEDS", 60)))
+
+
+def operate(guest, rng):
+    """One operation as a gate would pass it on: through no link. It may well fail."""
+    root = guest.project
+    present = sorted(name for name in picture(root)[0] if name != ".")
+    kinds = {name: stat.S_IFMT((root / name).lstat().st_mode) for name in present}
+    folders = ["", *(name + "/" for name in present if kinds[name] == stat.S_IFDIR and name.count("/") < 3)]
+    new = rng.choice(folders) + rng.choice("abcd")
+    old = rng.choice(present or ["a"])
+    file = rng.choice([name for name in present if kinds[name] == stat.S_IFREG] or [None])
+    text = rng.choice(["", "x", "y", "two\nlines\n"])
+    free = kinds.get(new, stat.S_IFREG) == stat.S_IFREG
+    operations = [
+        lambda: free and guest.write(new, text),
+        lambda: file and guest.write(file, text, rng.choice(["w", "a", "r+"])),
+        lambda: file and guest.chmod(file, rng.choice([0o600, 0o644, 0o755])),
+        lambda: file and guest.touch(file, rng.choice([10**9, 2 * 10**9])),
+        lambda: file and guest.link(file, new),
+        lambda: guest.chmod(rng.choice(folders)[:-1] or ".", rng.choice([0o700, 0o755])),
+        lambda: guest.mkdir(new),
+        lambda: guest.symlink(new, rng.choice(["a", "b", "."])),
+        lambda: rng.random() < 0.2 and guest.mkfifo(new),
+        lambda: guest.rename(old, new),
+        lambda: guest.rename(old, rng.choice(present or ["a"])),
+        lambda: guest.remove(old),
+        lambda: rng.random() < 0.3 and guest.remove_all(old),
+        guest.recorder.settle,
+    ]
+    with suppress(OSError):
+        rng.choice(operations)()
+
+
+@pytest.fixture
+def guest(tmp_path, seed, monkeypatch):
+    if seed % 2:  # as for large files, which are not copied when they are only renamed
+        monkeypatch.setattr(step, "SPARE_SIZE", -1)
+    guest = Guest(tmp_path)
+    fill(guest.project, {"a/a": "1", "a/b/c": "2", "b": "3", "c/d": "4"})
+    os.link(guest.project / "b", guest.project / "a/d")
+    yield guest
+    guest.recorder.close()
+
+
+def run_cell(guest, rng):
+    start = picture(guest.project)
+    with guest:
+        guest.write(f"cell{guest.cell}", "")
+        for _ in range(rng.randrange(12)):
+            operate(guest, rng)
+        if rng.random() < 0.1:
+            guest.restart(crash=step.SPARE_SIZE > 0)
+    return start
+
+
+def assert_restored(guest, expected):
+    assert picture(guest.project)[0] == expected[0]
+    assert picture(guest.project)[1] == expected[1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_undo_to_any_cell_restores_its_start_and_redo_takes_that_back(guest, seed):
+    rng = random.Random(seed)
+    starts = []
+    for _ in range(3):
+        starts += [run_cell(guest, rng) for _ in range(rng.randint(1, 3))]
+        cell = rng.randint(1, len(starts))
+        now = picture(guest.project)
+        then, plain = starts[cell - 1][0], now[0]
+        differing = {name for name in then | plain if str(then.get(name))[:5] != str(plain.get(name))[:5]}
+        listed = changes(guest.store, cell)
+        assert {change.path for change in listed} >= {name for name in differing if name != "."}
+        for change in listed + changes(guest.store, cell, only=True):
+            assert not change.outside and not change.unrestorable
+            assert not text_diff(change).startswith("(")
+
+        assert undo(guest.store, cell).complete
+        assert_restored(guest, starts[cell - 1])
+        assert changes(guest.store, cell) == []
+        if picture(guest.project) != now and rng.random() < 0.5:
+            assert redo(guest.store).complete
+            assert_restored(guest, now)
+    assert undo(guest.store).complete
+    assert_restored(guest, starts[0])
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_undo_killed_anywhere_can_be_repeated_and_still_redone(guest, seed, monkeypatch):
+    rng = random.Random(seed)
+    start, _, _ = (run_cell(guest, rng) for _ in range(3))
+    end = picture(guest.project)
+    append, countdown = Journal.append, [0]
+
+    def dying(journal, data):
+        countdown[0] -= 1
+        if countdown[0] == 0:
+            finished = data.endswith(b'["done"]\n')
+            append(journal, data[: rng.choice([0, len(data) // 2, len(data) - finished])])
+            raise Killed
+        append(journal, data)
+
+    monkeypatch.setattr(Journal, "append", dying)
+    for action, expected in (undo, start), (redo, end):
+        result = None
+        while result is None:
+            countdown[0] = rng.randint(1, 40)
+            with suppress(Killed):
+                result = action(guest.store)
+        assert result.complete
+        assert_restored(guest, expected)
