@@ -64,7 +64,7 @@ def run_cell(guest, rng):
         for _ in range(rng.randrange(12)):
             operate(guest, rng)
         if rng.random() < 0.1:
-            guest.restart(crash=step.SPARE_SIZE > 0)
+            guest.restart(crash=rng.random() < 0.7)
     return start
 
 

@@ -56,9 +56,16 @@ class Comparer:
         self._doubted: dict[Inode, list[Span]] = {}
         for path in self._spans:
             for span, found in self._outcomes(path):
-                if not span.left(path, found) or (not span.settled and span.step.kind == "cell"):
+                if not span.left(path, found) or self._written_unkept(span):
                     for state in filter(None, (span.after, None if span.settled else found)):
                         self._doubted.setdefault(state.inode, []).append(span)
+
+    def _written_unkept(self, span: Span) -> bool:
+        """On a full disk, even the record that says an original was lost may be missing."""
+        if span.settled or not span.written or not span.before:
+            return False
+        keeping = self._history.keeping(span.before, span.start)
+        return not keeping or keeping.step is not span.step
 
     def _outcomes(self, path: str) -> Iterator[tuple[Span, State | None]]:
         """Each span of a name, with the next thing that was seen there."""

@@ -33,8 +33,9 @@ class Span:
     step: PastStep
     start: int
     before: State | None
-    carried: bool
     end: int
+    carried: bool  # it only moved with a folder
+    written: bool
     after: State | None = None
     settled: bool = False
 
@@ -54,7 +55,7 @@ class Keeping(NamedTuple):
     state: State
     name: str | None
     reason: str | None
-    by_guest: bool
+    step: PastStep
 
 
 def _state(fields: list[Any] | None) -> State | None:
@@ -85,23 +86,25 @@ class History:
             return
         step = self.steps[-1]
         if kind == "before":
-            path, state, step.last_time, carried = fields
-            span = Span(step, position, _state(state), carried, position)
+            path, state, step.last_time, how = fields
+            span = Span(step, position, _state(state), position, how == "carried", how == "write")
             self.spans.setdefault(checked_path(path), []).append(span)
         elif kind == "again":
-            path, step.last_time, carried = fields
+            path, step.last_time, how = fields
             span = self.spans[path][-1]
-            span.settled, span.carried = False, span.carried and carried
+            span.settled = False
+            span.carried &= how == "carried"
+            span.written |= how == "write"
         elif kind == "after":
             path, state = fields
             span = self.spans[path][-1]
             span.after, span.end, span.settled = _state(state), position, True
         elif kind == "kept":
             state, name, _, step.last_time = fields
-            self._add_keeping(Keeping(position, State(*state), name, None, step.kind == "cell"))
+            self._add_keeping(Keeping(position, State(*state), name, None, step))
         elif kind == "lost":
             state, reason = fields
-            self._add_keeping(Keeping(position, State(*state), None, reason, True))
+            self._add_keeping(Keeping(position, State(*state), None, reason, step))
         elif kind == "gap":
             (step.gap,) = fields
         elif kind == "done":
@@ -140,7 +143,7 @@ class History:
     def never_opened(self) -> set[Inode]:
         """Files that only ever moved with a folder. They may be hidden ones, so no diff shows their text."""
         carried: set[Inode] = set()
-        named = {inode for inode, all_ in self.keepings.items() if any(one.by_guest for one in all_)}
+        named = {inode for inode, all_ in self.keepings.items() if any(one.step.cell for one in all_)}
         for spans in self.spans.values():
             for span in spans:
                 if span.step.kind == "cell":

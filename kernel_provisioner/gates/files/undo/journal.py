@@ -4,8 +4,9 @@ The first line is ``HEADER``. Each other line is an array that starts with its k
 ``tree.State`` as an array, or null, and a time is in nanoseconds since the epoch.
 
     step    kind, cell, project          what follows is one cell's doing, or an undo's or a redo's
-    before  path, state, time, carried   the name is about to change; carried: only with a folder above it
-    again   path, time, carried          the same, and it is still as its last `after` says
+    before  path, state, time, how       the name is about to change: by a `write`, as it is `carried` with
+                                         a folder above it, or in some `other` way
+    again   path, time, how              the same, and it is still as its last `after` says
     after   path, state                  the name as the change left it
     kept    state, name, cost, time      that inode's contents are now in originals/<name>
     lost    state, reason                they could not be kept, and the change went ahead

@@ -19,6 +19,8 @@ SPARE_SIZE = 1024 * 1024
 # Set aside for each unsettled name, beside the name itself: its `after` and its `kept` or `lost` record.
 _RESERVE = 640
 
+_States = dict[str, State | None]
+
 
 class CannotKeep(SandboxError):
     """What a change would destroy cannot be kept, so undo could not take it back."""
@@ -56,7 +58,8 @@ class Step:
     def change(self, path: str, contents: bool = True) -> None:
         state = self._look(path)
         shared = state is not None and state.is_file and state.links > 1
-        self._mark({path: state, **self._names_of(state)} if state and shared else {path: state})
+        names = {path: state, **self._names_of(state)} if state and shared else {path: state}
+        self._mark(names, how="write" if contents else "other")
         if state and state.is_file:
             if contents:
                 self._keep(path, state)
@@ -151,7 +154,7 @@ class Step:
         states = {path: self._tree.state(path) for path in self._names.get(state.inode, ())}
         return {path: found for path, found in states.items() if found and found.inode == state.inode}
 
-    def _mark(self, named: dict[str, State | None], carried: dict[str, State | None] | None = None) -> None:
+    def _mark(self, named: _States, carried: _States | None = None, how: str = "other") -> None:
         """Record names that are about to change: all of them, or none."""
         records: list[Record] = []
         now = time.time_ns()
@@ -159,9 +162,9 @@ class Step:
             if path in self.unsettled:
                 continue
             if path in self._settled and untouched(self._settled[path], state):
-                records.append(("again", path, now, path not in named))
+                records.append(("again", path, now, how if path in named else "carried"))
             else:
-                records.append(("before", path, state, now, path not in named))
+                records.append(("before", path, state, now, how if path in named else "carried"))
         if not records:
             return
         data = encoded(records)
