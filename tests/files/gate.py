@@ -7,6 +7,8 @@ import subprocess
 import threading
 from pathlib import Path
 
+import pytest
+
 from kernel_provisioner import link, linux
 from kernel_provisioner.gates import files
 from kernel_provisioner.link import Link, LinkClosed
@@ -14,6 +16,27 @@ from kernel_provisioner.policy import Policy
 
 OWNER = [1000, 1000]
 WAIT = 60
+
+
+def plant(folder, files):
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+
+
+def refused(call, *arguments, **options):
+    with pytest.raises(PermissionError):
+        call(*arguments, **options)
+
+
+def snapshot(folder):
+    """The mode and contents of all that lies in a folder."""
+
+    def contents(path):
+        return os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+
+    paths = [Path(above, name) for above, folders, files in os.walk(folder) for name in folders + files]
+    return {str(path.relative_to(folder)): (path.lstat().st_mode, contents(path)) for path in paths}
 
 
 class Gate:

@@ -6,7 +6,7 @@ import stat
 import time
 
 from . import wire
-from .guard import Refusal
+from .guards.base import Refusal
 from .handles import Handle, Handles
 from .keeper import Keeper
 from .quota import Quota, holes_in
@@ -84,7 +84,7 @@ class Contents:
                     self._resize(node, fd, 0)
             except BaseException:
                 os.close(fd)
-                if not self._handles.is_open(node.inode):
+                if not self._handles.is_writable(node.inode):
                     node.share.guard.closed(node.inode)
                 raise
         return self.opened(node, fd, access)
@@ -93,7 +93,7 @@ class Contents:
         if node.parent is not None:
             path = node.path()
             try:
-                node.share.guard.read(path)
+                node.share.guard.read(path, node.inode)
             except Refusal as refusal:
                 self._report.refused(node.share, "lookup", path, refusal)
                 raise wire.error(errno.ENOENT) from None
@@ -115,6 +115,7 @@ class Contents:
         self._handles.remove(handle)
         if not self._handles.is_open(handle.inode):
             self._quota.add(handle.node.share, -self._deleted.pop(handle.inode, 0))
+        if handle.access != os.O_RDONLY and not self._handles.is_writable(handle.inode):
             handle.node.share.guard.closed(handle.inode)
 
     def deleted(self, share: Share, node: Node | None, status: os.stat_result) -> None:
@@ -225,7 +226,6 @@ class Contents:
             raise wire.error(errno.EOPNOTSUPP)
         path, status, fd = self._to_alter(node)
         if path is not None and mode != stat.S_IMODE(status.st_mode):
-            self._keeper.before_change(node.share, path)
             self._report.change(node.share, "chmod", path, mode=f"{mode:04o}")
         os.chmod(f"/proc/self/fd/{fd}", mode)
         self._finish(node, fd, path, 0)
@@ -245,6 +245,7 @@ class Contents:
         fd = self._tree.borrow(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
         if not node.is_same(os.fstat(fd)):
             raise wire.error(errno.ESTALE)
+        self._keeper.before_change(node.share, path, contents=False)
         return path, status, fd
 
     def _writable(self, id: int) -> tuple[Node, int]:

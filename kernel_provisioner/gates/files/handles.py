@@ -56,6 +56,9 @@ class Handles:
     def is_open(self, inode: Inode) -> bool:
         return inode in self._by_inode
 
+    def is_writable(self, inode: Inode) -> bool:
+        return any(handle.access != os.O_RDONLY for handle in self._by_inode.get(inode, {}).values())
+
     def make_room(self) -> None:
         """Call before opening a descriptor for ``add``."""
         if len(self._handles) >= MAX_HANDLES:

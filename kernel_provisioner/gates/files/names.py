@@ -11,7 +11,7 @@ from kernel_provisioner import linux
 
 from . import wire
 from .contents import Contents, Judged, checked_mode
-from .guard import Refusal
+from .guards.base import HIDDEN, Refusal
 from .handles import OPEN_FLAGS, Handles
 from .keeper import Keeper
 from .quota import BLOCK, Quota
@@ -85,6 +85,8 @@ class Names:
                     how = os.O_CREAT | os.O_EXCL | OPEN_FLAGS | access
                     fd = self._tree.borrow(os.open(place.name, how, mode, dir_fd=folder))
                 node, entry = self._made(place, os.fstat(fd))
+                if access != os.O_RDONLY:
+                    place.share.guard.opened(place.path, fd)
         except FileExistsError:
             if flags & os.O_EXCL:
                 raise
@@ -141,7 +143,7 @@ class Names:
             folder = self._vacant(place)
             place.share.guard.link(old, place.path, status)
             self._quota.require(place.share, BLOCK)
-            self._keeper.before_change(place.share, place.path)
+            self._keeper.before_link(place.share, old, place.path)
             self._report.change(place.share, "link", old, to=place.path)
             os.link(old_name, place.name, src_dir_fd=old_folder, dst_dir_fd=folder, follow_symlinks=False)
             return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
@@ -215,7 +217,7 @@ class Names:
         folder, _ = self._tree.folder(place.parent)
         if (status := existing(folder, place.name)) is not None:
             if rule := place.share.guard.hiding(place.path, stat.S_ISDIR(status.st_mode)):
-                raise Refusal(rule, "is hidden from the sandbox")
+                raise Refusal(rule, HIDDEN)
             raise wire.error(errno.EEXIST)
         return folder
 
@@ -251,7 +253,7 @@ class Names:
         self._quota.used()  # What scratch space held at first must be counted before any of it goes.
         if (node := place.parent.children.get(place.name)) and node.opened:
             self._handles.hold(node)
-        if any(handle.access != os.O_RDONLY for handle in self._handles.on(inode_of(status))):
+        if self._handles.is_writable(inode_of(status)):
             # Undo needs a copy: the file itself can still be written to.
             self._keeper.before_change(place.share, place.path)
 

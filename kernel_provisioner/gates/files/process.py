@@ -2,17 +2,21 @@
 
 import select
 from contextlib import suppress
+from pathlib import Path
 
 from kernel_provisioner.errors import GuestFault, SandboxError
 from kernel_provisioner.link import Link, LinkClosed, Message
+from kernel_provisioner.policy import Policy
 
+from .claim import open_shares
 from .keeper import Keeper
 from .quota import Quota
-from .readonly import ReadOnlyGuard
 from .report import Report
 from .server import Server
 from .transport import Device, Disconnected, Stream
 from .tree import Share, Tree
+
+_QUIET = 200  # Milliseconds without a request, after which the gate does its chores.
 
 
 def run(link: Link) -> None:
@@ -27,22 +31,25 @@ class _Gate:
         self._link = link
         self._report = Report(link)
         self._quota = Quota(self._report)
-        self._keeper = Keeper()
+        self._keeper = Keeper(self._report)
         self._tree = Tree((0, 0))
         self._transport: Device | Stream | None = None
         self._server: Server | None = None
+        self._shares: list[Share] = []
         self._claimed = False
         self._closed = False
 
     def serve(self) -> None:
-        link = self._link.fileno()
+        link, patience = self._link.fileno(), _QUIET
         while not self._closed:
             try:
                 poller = select.poll()
                 poller.register(link, select.POLLIN)
                 if self._transport:
                     poller.register(*self._transport.waits_for())
-                for fd, _ in poller.poll():
+                ready = poller.poll(patience)
+                patience = _QUIET if ready else self._do_chores()
+                for fd, _ in ready:
                     if fd == link:
                         for message in self._link.ready():
                             self._obey(message)
@@ -53,6 +60,15 @@ class _Gate:
                 self._link.send({"event": "fault", "text": f"The guest broke the files protocol: {fault}."})
             except Disconnected:
                 self._disconnect()
+
+    def _do_chores(self) -> int:
+        """Returns the milliseconds until there is more to do; negative for never."""
+        self._keeper.settle()
+        for share in self._shares:
+            if share.guard.has_chores():
+                share.guard.do_chores()
+                return 0
+        return _QUIET if self._keeper.is_unsettled() else -1
 
     def _disconnect(self) -> None:
         if self._transport and self._server:
@@ -90,22 +106,25 @@ class _Gate:
         if self._claimed:
             raise SandboxError("it is claimed already")
         self._claimed = True
-        self._quota.limit = message["policy"]["disk"]
-        self._quota.growth = message.get("growth", 0)
-        shares = []
-        for given in message["shares"]:
-            share = Share.open(given["name"], given["area"], given["path"], given["target"])
+        policy = Policy.from_json(message["policy"])
+        self._quota.limit, self._quota.growth = policy.disk, message.get("growth", 0)
+        self._shares = open_shares(message, policy, self._report)
+        for share in self._shares:
             if share.area == "scratch":
                 self._quota.include(share)
-            if share.area == "mount" or not given["writable"]:
-                share.guard = ReadOnlyGuard("mounts" if share.area == "mount" else "project_mode")
-            shares.append(share)
-        for share in shares:
+            elif share.area == "project":
+                self._keeper.watch(share, Path(message["undo"]), policy)
             self._tree.add(share)
         return {}
 
     def _cell(self, message: Message) -> Message:
+        self._keeper.begin(message["cell"])
+        return self._end_cell(message)
+
+    def _end_cell(self, message: Message) -> Message:
         self._report.end_cell()
+        for share in self._shares:
+            share.guard.end_cell()
         return self._usage(message)
 
     def _usage(self, message: Message) -> Message:
@@ -118,5 +137,5 @@ class _Gate:
     def _close(self, message: Message) -> Message:
         self._closed = True
         self._disconnect()
-        self._report.end_cell()
-        return self._usage(message)
+        self._keeper.close()
+        return self._end_cell(message)

@@ -10,8 +10,8 @@ import os
 import stat
 
 from . import wire
+from .beneath import walk
 from .report import Report
-from .survey import walk
 from .tree import Inode, Node, Share, inode_of
 
 BLOCK = 4096

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 
 from . import wire
-from .guard import Refusal
+from .guards.base import HIDDEN, Refusal
 from .handles import Handles
 from .quota import BLOCK, Quota
 from .report import Report
@@ -94,7 +94,7 @@ class Reading:
             path = join(above, name)
             if (rule := parent.share.guard.hiding(path, stat.S_ISDIR(status.st_mode))) is None:
                 return self.entry(self._tree.found(parent, name, status), status)
-            self._report.refused(parent.share, "lookup", path, Refusal(rule, "is hidden from the sandbox"))
+            self._report.refused(parent.share, "lookup", path, Refusal(rule, HIDDEN))
         self._tree.detach(parent, name)
         raise wire.error(errno.ENOENT)
 

@@ -10,23 +10,16 @@ from typing import Any
 
 from kernel_provisioner.link import Link
 
-from .guard import Refusal
+from .guards.base import Refusal, quoted
 from .tree import Share
 
 MAX_NOTES = 10  # For each cell. The log has every refusal.
 _MAX_FOLDED = 10_000  # Files remembered for folding; past this, folding starts afresh.
-_MAX_NOTED_PATH = 200
 
 
 def _text(path: str) -> str:
     """A file's name as valid Unicode, whatever its bytes."""
     return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
-
-
-def noted(share: Share, path: str) -> str:
-    """A path for a note: short, and with nothing that a terminal would act on."""
-    text = _text(os.path.normpath(f"{share.target}/{path}") if share.area == "mount" else share.shown(path))
-    return repr(text if len(text) <= _MAX_NOTED_PATH else "..." + text[-_MAX_NOTED_PATH:])
 
 
 class Report:
@@ -68,7 +61,10 @@ class Report:
         self._file(share, op, path, "denied", {"rule": _text(refusal.rule)} | ({"to": to} if to else {}))
         # Python tries to cache bytecode beside each module, and is content when it cannot.
         if "__pycache__" not in path:
-            self.note(f"{noted(share, path)} {refusal.reason} (rule {_text(refusal.rule)!r}).")
+            shown = (
+                os.path.join(share.target, path).rstrip("/") if share.area == "mount" else share.shown(path)
+            )
+            self.note(f"{quoted(shown)} {refusal.reason} (rule {quoted(refusal.rule)}).")
 
     def limit(self, setting: str, value: int | None, action: str, detail: str) -> None:
         if self._is_new(setting, action, detail):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from . import wire
-from .guard import Guard
+from .guards.base import Guard
 
 # About 80 MiB. Linux forgets nodes only when memory is short, so past this we forget the oldest
 # ourselves: it gets ESTALE for them, and looks their names up again.

@@ -3,6 +3,16 @@
 import os
 from contextlib import AbstractContextManager, nullcontext
 
+HIDDEN = "is hidden from the sandbox"
+PROTECTED = "is read-only in the sandbox"
+
+_MAX_QUOTED = 200
+
+
+def quoted(path: str) -> str:
+    """A path for a note: short, and with nothing that a terminal would act on."""
+    return repr(path if len(path) <= _MAX_QUOTED else "..." + path[-_MAX_QUOTED:])
+
 
 class Refusal(Exception):
     """A guard's no. ``rule`` names the rule; ``reason`` completes "PATH ..." for the user."""
@@ -23,7 +33,7 @@ class Guard:
         """Held from a decision until its change is made."""
         return nullcontext()
 
-    def read(self, path: str) -> None:
+    def read(self, path: str, inode: tuple[int, int]) -> None:
         """Open a file for reading."""
 
     def create(self, path: str, kind: int) -> None:
@@ -54,4 +64,14 @@ class Guard:
         """Keep a file that was just opened for writing."""
 
     def closed(self, inode: tuple[int, int]) -> None:
-        """Told that the guest has no handle left on a file."""
+        """Told that the guest can no longer write to a file."""
+
+    def end_cell(self) -> None:
+        """Told that a cell starts or ends."""
+
+    def has_chores(self) -> bool:
+        """Whether there is work for a quiet moment."""
+        return False
+
+    def do_chores(self) -> None:
+        """Do a few milliseconds of it."""

@@ -1,5 +1,6 @@
 """Reading a share by path, following no link."""
 
+import errno
 import os
 import stat
 from collections import deque
@@ -33,7 +34,9 @@ def target_at(root: int, path: str) -> str | None:
     try:
         with _beside(root, path) as (folder, name):
             return os.readlink(name, dir_fd=folder)
-    except OSError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG):
+            raise
         return None
 
 
@@ -69,7 +72,8 @@ def walk(
     """
     pending = deque([top])
     while pending:
-        path = pending.popleft()
+        if not enter(path := pending.popleft()):
+            continue
         try:
             if unlock:
                 _unlock(root, path)
@@ -83,7 +87,7 @@ def walk(
                 for entry in entries:
                     child = join(path, entry.name)
                     yield child, entry
-                    if entry.is_dir(follow_symlinks=False) and enter(child):
+                    if entry.is_dir(follow_symlinks=False):
                         pending.append(child)
         finally:
             os.close(fd)

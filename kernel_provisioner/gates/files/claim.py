@@ -1,0 +1,49 @@
+"""Turns a claim into shares, each with its guard. It reads no more of a share than its root's status."""
+
+import os
+from pathlib import Path
+
+from kernel_provisioner.link import Message
+from kernel_provisioner.policy import Policy
+
+from .guards.authored import Authored
+from .guards.project import ProjectGuard
+from .guards.readonly import MountGuard, ReadOnlyGuard, ReadOnlyProjectGuard
+from .guards.rules import Rules, relative
+from .guards.survey import Survey, add_environment
+from .guards.turn import Turn
+from .report import Report
+from .tree import Share
+
+
+def open_shares(claim: Message, policy: Policy, report: Report) -> list[Share]:
+    given = claim["shares"]
+    shares = [Share.open(each["name"], each["area"], each["path"], each["target"]) for each in given]
+    project = next((share for share in shares if share.area == "project"), None)
+    for share, each in zip(shares, given, strict=True):
+        if share.area == "scratch":
+            if not each["writable"]:
+                share.guard = ReadOnlyGuard("scratch")
+            continue
+        rules = _rules(share, claim, policy)
+        if share is not project:
+            share.guard = MountGuard(share, rules, project)
+            continue
+        authored = Authored(Path(claim["undo"], "authored.json"))
+        survey = Survey(share, rules, authored, report.note)
+        if each["writable"]:
+            share.guard = ProjectGuard(share, rules, survey, authored, Turn(share.fd, Path(claim["state"])))
+        else:
+            share.guard = ReadOnlyProjectGuard(rules, survey)
+    return shares
+
+
+def _rules(share: Share, claim: Message, policy: Policy) -> Rules:
+    rules = Rules(share, policy)
+    if state := relative(os.path.realpath(claim["state"]), share.path):
+        rules.hidden.add(state, "the state of jupyter-sandbox")
+    for environment in claim["environments"]:
+        for spelling in {environment, os.path.realpath(environment)}:
+            if (path := relative(spelling, share.path)) is not None:
+                add_environment(rules, path)
+    return rules

@@ -1,0 +1,82 @@
+"""One sandbox at a time may write to an SQLite database.
+
+A guest's locks never reach the host, so two guests would each believe that they were alone. The
+gate of the first to open a database for writing holds a flock on it until the guest lets go. The
+second is refused, upon which SQLite opens the database read-only.
+"""
+
+import errno
+import fcntl
+import os
+import stat
+
+from .. import wire
+from ..beneath import open_at, read_at, status_at
+from ..tree import Inode, inode_of
+from .base import Refusal
+
+_MAGIC = b"SQLite format 3\0"
+_SMALLEST_PAGE = 512
+_COMPANIONS = ("-journal", "-wal", "-shm")
+_MAX_HELD = 256
+
+
+def _taken() -> Refusal:
+    reason = "belongs to a database that another sandbox is using; close it there, or restart that kernel"
+    return Refusal("sqlite", reason)
+
+
+class Databases:
+    def __init__(self, root: int) -> None:
+        self._root = root
+        self._writable: set[Inode] = set()
+        self._held: dict[Inode, int] = {}
+
+    def opened(self, path: str, status: os.stat_result) -> None:
+        if inode_of(status) not in self._held and self._is_database(path, status):
+            self._held[inode_of(status)] = self._lock(path)
+        self._writable.add(inode_of(status))
+
+    def closed(self, inode: Inode) -> None:
+        self._writable.discard(inode)
+        if (fd := self._held.pop(inode, None)) is not None:
+            os.close(fd)
+
+    def check(self, path: str, status: os.stat_result | None, header: memoryview | None = None) -> None:
+        """Before any change to ``path``. ``header`` is what is about to be written at its start."""
+        if status is not None:
+            self._claim(path, status, header is not None and header[: len(_MAGIC)] == _MAGIC)
+        if path.endswith(_COMPANIONS):
+            path = path.rpartition("-")[0]
+            if (status := status_at(self._root, path)) is not None:
+                self._claim(path, status, status.st_size == 0)
+
+    def _claim(self, path: str, status: os.stat_result, becoming: bool) -> None:
+        if (inode := inode_of(status)) in self._held or not stat.S_ISREG(status.st_mode):
+            return
+        is_database = self._is_database(path, status)
+        if is_database and inode in self._writable:
+            raise _taken()  # It was empty when we opened it, and another has filled it unseen.
+        if is_database or becoming:
+            self._held[inode] = self._lock(path)
+            if inode not in self._writable:
+                self.closed(inode)
+
+    def _is_database(self, path: str, status: os.stat_result) -> bool:
+        if not status.st_size or status.st_size % _SMALLEST_PAGE or not status.st_mode & stat.S_IRUSR:
+            return False
+        return read_at(self._root, path, len(_MAGIC)) == _MAGIC
+
+    def _lock(self, path: str) -> int:
+        if len(self._held) >= _MAX_HELD:
+            raise wire.error(errno.ENFILE)
+        try:
+            fd = open_at(self._root, path, os.O_RDWR)  # NFS grants this lock only to writers.
+        except PermissionError:
+            fd = open_at(self._root, path)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(fd)
+            raise _taken() if isinstance(error, BlockingIOError) else error from None
+        return fd

@@ -1,0 +1,217 @@
+"""The guard of a project that the guest may change."""
+
+import errno
+import os
+import stat
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from .. import wire
+from ..beneath import read_at, status_at, walk
+from ..tree import Inode, Share, inode_of
+from . import git
+from .authored import Authored
+from .base import HIDDEN, PROTECTED, Refusal, quoted
+from .databases import Databases
+from .patterns import fold
+from .readonly import ReadOnlyProjectGuard
+from .redirects import Change, Redirects
+from .rules import AUTHORABLE, NOTEBOOK, Rules
+from .survey import PATIENCE, Survey
+from .turn import Turn
+
+_MAX_MOVED = 200_000  # Entries of a folder that is renamed. Past this, EXDEV makes programs copy it.
+_MAX_COUNTED = 1_000_000  # Files that are remembered while their names are counted.
+
+
+def _not_authored(rule: str) -> Refusal:
+    kind = "notebook" if rule == NOTEBOOK else "file"
+    return Refusal(rule, f"{PROTECTED}, which may change such a {kind} only if it made it itself")
+
+
+class ProjectGuard(ReadOnlyProjectGuard):
+    def __init__(self, share: Share, rules: Rules, survey: Survey, authored: Authored, turn: Turn) -> None:
+        super().__init__(rules, survey)
+        self._share = share
+        self._authored = authored
+        self._turn = turn
+        self._redirects = Redirects(share, rules, survey, turn)
+        self._databases = Databases(share.fd)
+        self._linked: dict[Inode, int] = {}  # Files that the guest linked, and how many names they have.
+        self._census: Counter[int] | None = None
+
+    def turn(self) -> Turn:
+        self._survey.wait()
+        return self._turn
+
+    def create(self, path: str, kind: int) -> None:
+        if kind not in (stat.S_IFREG, stat.S_IFDIR):  # A host program that opened a FIFO would hang.
+            raise Refusal("special files", "cannot be a FIFO or a socket in the project; use /tmp")
+        self._check_name(path, kind == stat.S_IFDIR)
+        self._check_repository(path)
+        self._databases.check(path, None)
+
+    def symlink(self, path: str, target: str) -> None:
+        self._check_name(path, False)
+        self._check_repository(path)
+        self._redirects.check(Change(None, path, {path: target}))
+
+    def link(self, old: str, new: str, status: os.stat_result) -> None:
+        if not stat.S_ISREG(status.st_mode):
+            raise Refusal("links", "cannot have a second name, as it is not a regular file")
+        for path in (old, new):
+            if rule := self._check_name(path, False):
+                raise Refusal(rule, "cannot share its contents with a protected kind of file")
+        self._check_repository(new)
+        self._databases.check(new, None)
+        self.alter(old, status)
+        if len(self._linked) >= _MAX_COUNTED:
+            self._linked.clear()
+        self._linked[inode_of(status)] = status.st_nlink + 1
+
+    def remove(self, path: str, status: os.stat_result) -> None:
+        self._check_existing(path, status)
+        self._databases.check(path, status)
+        if stat.S_ISLNK(status.st_mode):
+            self._redirects.check(Change(path, None, {}))
+        self._losing_a_name(status)
+
+    def rename(self, old: str, new: str, status: os.stat_result, replaced: os.stat_result | None) -> None:
+        self._check_existing(old, status)
+        self._check_arrival(old, new, status, replaced)
+        self._databases.check(old, status)
+        self._databases.check(new, replaced)
+        self._check_repository(new)
+        moved: dict[str, str] = {}
+        if stat.S_ISDIR(status.st_mode):
+            if git.is_repository(self._rules.markers(old)):
+                self._check_repository_name(new)
+            moved = dict(self._check_contents(old, new))
+        elif (target := self._survey.view(old)) is not None:
+            moved = {new: target}
+        if not stat.S_ISREG(status.st_mode) or (replaced and stat.S_ISLNK(replaced.st_mode)):
+            self._redirects.check(Change(old, new, moved))
+        if replaced is not None:
+            self._losing_a_name(replaced)
+
+    def alter(self, path: str, status: os.stat_result) -> None:
+        self._check_existing(path, status)
+        if stat.S_ISDIR(status.st_mode):
+            if status.st_mode & 0o500 != 0o500:
+                self._survey.restart()  # It could not look in here.
+        elif status.st_nlink > 1 and not self._has_only_open_names(status):
+            reason = "is a hard link to a file that is protected or outside the project; replace it instead"
+            raise Refusal("hard links", reason)
+
+    def write(self, path: str, status: os.stat_result, offset: int, data: memoryview | None) -> None:
+        self.alter(path, status)
+        self._databases.check(path, status, None if offset else data)
+        if self._rules.protecting(path, False) == git.CONFIG:
+            now, offset = read_at(self._share.fd, path, git.MAX_CONFIG + 1), min(offset, git.MAX_CONFIG + 1)
+            start = now[:offset].ljust(offset, b"\0")
+            self._check_config(start if data is None else start + data + now[offset + len(data) :])
+
+    def changed(self, path: str, fd: int | None = None) -> None:
+        if self._rules.protecting(path, False) in AUTHORABLE:
+            status = status_at(self._share.fd, path) if fd is None else os.fstat(fd)
+            if status is not None and stat.S_ISREG(status.st_mode):
+                self._authored.add(status)
+
+    def opened(self, path: str, fd: int) -> None:
+        self._databases.check(path, None)
+        self._databases.opened(path, os.fstat(fd))
+
+    def closed(self, inode: Inode) -> None:
+        self._databases.closed(inode)
+
+    def end_cell(self) -> None:
+        self._census = None
+        self._authored.save()
+
+    def _check_name(self, path: str, is_folder: bool) -> str | None:
+        """Refuse a hidden or protected name. Returns its rule if that spares authored files."""
+        if rule := self._rules.hiding(path, is_folder):
+            raise Refusal(rule, HIDDEN)
+        if (rule := self._rules.protecting(path, is_folder)) and rule not in AUTHORABLE:
+            raise Refusal(rule, PROTECTED)
+        return rule
+
+    def _check_existing(self, path: str, status: os.stat_result) -> None:
+        if (rule := self._check_name(path, stat.S_ISDIR(status.st_mode))) and not self._authored.holds(
+            status
+        ):
+            raise _not_authored(rule)
+        if rule := self._rules.hidden_inodes.get(inode_of(status)):
+            raise Refusal(rule, HIDDEN)
+
+    def _check_arrival(
+        self, old: str, new: str, status: os.stat_result, there: os.stat_result | None
+    ) -> None:
+        """Judge the name that something is moved to, in words that complete "OLD ..."."""
+        try:
+            if there is not None:
+                self._check_existing(new, there)
+            rule = self._check_name(new, stat.S_ISDIR(status.st_mode))
+        except Refusal as refusal:
+            raise Refusal(refusal.rule, f"cannot be moved to {quoted(new)}, which {refusal.reason}") from None
+        if rule and (status.st_nlink > 1 or not stat.S_ISREG(status.st_mode)):
+            raise Refusal(rule, "cannot become a protected kind of file, as it is a link")
+        if rule == git.CONFIG:
+            self._check_config(read_at(self._share.fd, old, git.MAX_CONFIG + 1))
+
+    def _check_contents(self, old: str, new: str) -> Iterator[tuple[str, str]]:
+        """Judge all that a moving folder holds. Yields the new path and the target of each link."""
+        for count, (path, entry) in enumerate(walk(self._share.fd, old, strict=True)):
+            arrival, is_folder = new + path[len(old) :], entry.is_dir(follow_symlinks=False)
+            if count >= _MAX_MOVED:
+                raise wire.error(errno.EXDEV)
+            if any(
+                self._rules.hiding(each, is_folder) or self._rules.protecting(each, is_folder)
+                for each in (path, arrival)
+            ):
+                try:
+                    self._check_existing(path, status := entry.stat(follow_symlinks=False))
+                    self._check_arrival(path, arrival, status, None)
+                except Refusal as refusal:
+                    reason = f"cannot be moved: {quoted(path)} {refusal.reason}"
+                    raise Refusal(refusal.rule, reason) from None
+            if entry.is_symlink() and (target := self._survey.view(path)) is not None:
+                yield arrival, target
+
+    def _check_config(self, config: bytes) -> None:
+        if objection := git.objection(config):
+            raise Refusal(git.CONFIG, f"cannot hold {objection}, which git on the host would obey")
+
+    def _check_repository(self, path: str) -> None:
+        """Refuse the name that would make its folder a repository."""
+        folder, _, name = path.rpartition("/")
+        if (name := fold(name)) in git.MARKERS:
+            markers = self._rules.markers(folder)
+            if git.is_repository(markers | {name}) and not git.is_repository(markers):
+                self._check_repository_name(folder)
+
+    def _check_repository_name(self, folder: str) -> None:
+        if folder.rpartition("/")[2] != ".git" and not self._rules.is_lifted(folder, True):
+            raise Refusal("bare repositories", "would make a git repository in a folder not called .git")
+
+    def _losing_a_name(self, status: os.stat_result) -> None:
+        if self._linked.pop(inode := inode_of(status), None) == status.st_nlink and status.st_nlink > 2:
+            self._linked[inode] = status.st_nlink - 1
+        if self._census and status.st_nlink > 1:
+            self._census[status.st_ino] -= 1
+
+    def _has_only_open_names(self, status: os.stat_result) -> bool:
+        """Whether each name of a file lies in the project, where the guest may write to it."""
+        if self._linked.get(inode_of(status)) == status.st_nlink:
+            return True
+        if self._census is None:  # One walk serves the whole cell.
+            self._census, deadline = Counter(), time.monotonic() + PATIENCE
+            for path, entry in islice(walk(self._share.fd, ""), _MAX_COUNTED):
+                if time.monotonic() > deadline:
+                    break
+                if entry.is_file(follow_symlinks=False) and not self._rules.covering(path):
+                    self._census[entry.inode()] += 1
+        same_filesystem = status.st_dev == os.fstat(self._share.fd).st_dev
+        return same_filesystem and self._census[status.st_ino] == status.st_nlink

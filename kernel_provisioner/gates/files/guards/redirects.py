@@ -1,0 +1,97 @@
+"""Judges a change by where it would leave the project's links leading."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..tree import Share
+from . import links
+from .base import Refusal, quoted
+from .patterns import fold
+from .rules import Rules, relative
+from .survey import PATIENCE, Survey
+from .turn import Turn
+
+_MAX_REDIRECTED = 10_000  # Links that one change may redirect.
+
+
+class Change(NamedTuple):
+    """A name that goes, a name that comes, or both for a rename."""
+
+    old: str | None
+    new: str | None
+    arriving: dict[str, str]  # The links at or beneath ``new``, with their targets.
+
+    def view(self, present: links.View, spelling: Callable[[str], str]) -> links.View:
+        """The project after this change, on a filesystem that compares names by ``spelling``."""
+        arriving = {spelling(path): target for path, target in self.arriving.items()}
+        replaced = [spelling(path) for path in (self.old, self.new) if path]
+
+        def view(path: str) -> str | None:
+            if any(relative(spelling(path), each) is not None for each in replaced):
+                return arriving.get(spelling(path))
+            return present(path)
+
+        return view
+
+
+class Redirects:
+    def __init__(self, share: Share, rules: Rules, survey: Survey, turn: Turn) -> None:
+        self._root = share.path
+        self._rules = rules
+        self._survey = survey
+        self._turn = turn
+
+    def check(self, change: Change) -> None:
+        survey = self._survey
+        if self._turn.others_changed_links() or survey.is_cluttered():
+            survey.restart()
+        survey.advance(PATIENCE)
+        crossing = survey.index.crossing(*filter(None, (change.old, change.new))) - change.arriving.keys()
+        incomplete = not survey.finished or survey.index.overflowed
+        if (change.arriving and incomplete) or len(crossing) > _MAX_REDIRECTED:
+            raise Refusal("links", "cannot be checked: the project has too many files or links")
+        if not change.arriving and not crossing:
+            return
+        for path, target in change.arriving.items():
+            self._check_name(path, target)
+        trails: list[tuple[str, list[str]]] = []
+        for spelling in (str, fold):  # We cannot tell which kind of filesystem each folder is on.
+            view = change.view(survey.view, spelling)
+            for path, target in change.arriving.items():
+                destination, trail = links.follow(self._root, path, target, view)
+                self._check_destination(path, destination, "would be" if path == change.new else "holds")
+                trails.append((path, trail))
+            trails += [(path, self._check_bystander(path, view)) for path in crossing]
+        for path, trail in trails:
+            if trail:
+                survey.index.add(path, trail)
+        self._turn.announce_links()
+
+    def _check_bystander(self, path: str, view: links.View) -> list[str]:
+        if (target := self._survey.view(path)) is None:
+            self._survey.index.discard(path)
+        if target is None or view(path) != target:
+            return []
+        destination, trail = links.follow(self._root, path, target, view)
+        if destination != links.follow(self._root, path, target, self._survey.view)[0]:
+            if rule := self._rules.covering(path):
+                raise Refusal(rule, f"is on the way of the protected link {quoted(path)}")
+            self._check_destination(path, destination, f"would turn {quoted(path)} into")
+        return trail
+
+    def _check_name(self, path: str, target: str) -> None:
+        names = fold(path).split("/")
+        # `git init` finds out whether links work by making one, straight in .git, to "testing".
+        is_probe = names[-2:-1] == [".git"] and names[-1].startswith("t") and target == "testing"
+        if ".git" in names and not is_probe and not self._rules.is_lifted(path, False):
+            raise Refusal(".git", "would put a link in a git folder")
+        if rule := self._rules.covering(path) or self._rules.passing_through(path):
+            raise Refusal(rule, "would put a link in the place of something hidden or protected")
+
+    def _check_destination(self, path: str, destination: str | None, verb: str) -> None:
+        if not destination or links.is_interpreter_link(path, destination):
+            return
+        if destination.startswith("/"):
+            raise Refusal("links", f"{verb} a link that leads out of the project")
+        if rule := self._rules.covering(destination):
+            raise Refusal(rule, f"{verb} a link to something hidden or protected")

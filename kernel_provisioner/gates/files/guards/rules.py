@@ -1,0 +1,115 @@
+"""Whether a path is hidden or protected: the user's patterns, then the built-in ones, anchors and git."""
+
+from collections.abc import Iterator
+
+from kernel_provisioner.policy import Policy
+
+from ..beneath import status_at
+from ..tree import Inode, Share, join
+from . import git
+from .patterns import BUILT_IN_HIDDEN, BUILT_IN_PROTECTED, Patterns, fold
+
+NOTEBOOK, ENVIRONMENT = "*.ipynb", "pyvenv.cfg"
+AUTHORABLE = (NOTEBOOK, ENVIRONMENT, git.CONFIG, git.SAMPLE)
+
+_UNDO_TEMPORARY = ".jupyter-sandbox-undo-"
+
+
+def relative(path: str, folder: str) -> str | None:
+    """``path`` from ``folder``, if it is that or lies beneath it. Both are absolute, or both relative."""
+    if path == folder:
+        return ""
+    prefix = folder.rstrip("/") + "/" if folder else ""
+    return path[len(prefix) :] if path.startswith(prefix) else None
+
+
+class Anchors:
+    """Paths that are each under a rule, with all that lies beneath them."""
+
+    def __init__(self) -> None:
+        self._rules: dict[str, str] = {}
+        self._above: dict[str, str] = {}
+
+    def add(self, path: str, rule: str) -> bool:
+        """Returns whether it is new."""
+        if not path or (path := fold(path)) in self._rules:
+            return False
+        self._rules[path] = rule
+        while path := path.rpartition("/")[0]:
+            self._above[path] = rule
+        return True
+
+    def covering(self, path: str) -> str | None:
+        path = fold(path) if self._rules else ""
+        while path and path not in self._rules:
+            path = path.rpartition("/")[0]
+        return self._rules.get(path)
+
+    def passing_through(self, path: str) -> str | None:
+        return self._above.get(fold(path))
+
+
+class Rules:
+    def __init__(self, share: Share, policy: Policy) -> None:
+        self._root = share.fd
+        self._hide = Patterns(policy.hide, BUILT_IN_HIDDEN)
+        self._protect = Patterns(policy.protect, BUILT_IN_PROTECTED)
+        self.hidden = Anchors()
+        self.protected = Anchors()
+        self.environments = Anchors()
+        self.hidden_inodes: dict[Inode, str] = {}  # Hidden files that have other names.
+        self.detours: dict[str, str] = {}  # The user's links that patterns pass through, and where they lead.
+
+    def hiding(self, path: str, is_folder: bool) -> str | None:
+        if _UNDO_TEMPORARY in path.lower():
+            return _UNDO_TEMPORARY + "*"
+        for name in self._names(path) if self.detours else (path,):
+            if (rule := self._hide.match(name, is_folder)) is not None:
+                # The guest needs the way to an environment called .env, and to the certificates in it.
+                is_built_in = BUILT_IN_HIDDEN.match(name, is_folder) == rule
+                return None if rule[0] == "!" or (is_built_in and self.environments.covering(name)) else rule
+        return self.hidden.covering(path)
+
+    def protecting(self, path: str, is_folder: bool) -> str | None:
+        """The rule that protects ``path``. One of AUTHORABLE spares what the sandbox made itself."""
+        if not path:
+            return None
+        for name in self._names(path) if self.detours else (path,):
+            if (rule := self._protect.match(name, is_folder)) is not None:
+                return None if rule[0] == "!" else rule
+        if rule := self.environments.covering(path) or self.protected.covering(path):
+            return rule
+        names = fold(path).split("/")
+        if rule := git.rule_for(names, is_folder, lambda depth: self._holds_repository(path, depth)):
+            return rule
+        if not is_folder and names[-1].endswith(".ipynb"):
+            return NOTEBOOK
+        return ENVIRONMENT if names[-1] == ENVIRONMENT else None
+
+    def covering(self, path: str) -> str | None:
+        """The rule that a link must respect, since a file or a folder may come to lie at its end."""
+        for is_folder in (False, True):
+            if rule := self.hiding(path, is_folder) or self.protecting(path, is_folder):
+                return rule
+        return None
+
+    def passing_through(self, path: str) -> str | None:
+        """A rule for something beneath ``path``, which a link there would supply from elsewhere."""
+        lists = (self._protect, self._hide, self.protected, self.environments, self.hidden)
+        return next(filter(None, (each.passing_through(path) for each in lists)), None)
+
+    def is_lifted(self, path: str, is_folder: bool) -> bool:
+        return (self._protect.match(path, is_folder) or "").startswith("!")
+
+    def markers(self, folder: str) -> set[str]:
+        return {key for key, name in git.MARKERS.items() if status_at(self._root, join(folder, name))}
+
+    def _holds_repository(self, path: str, depth: int) -> bool:
+        folder = "/".join(path.split("/")[:depth])
+        return bool(status_at(self._root, join(folder, "HEAD"))) and git.is_repository(self.markers(folder))
+
+    def _names(self, path: str) -> Iterator[str]:
+        yield path
+        for link, destination in self.detours.items():
+            if rest := relative(fold(path), fold(destination)):
+                yield join(link, rest)

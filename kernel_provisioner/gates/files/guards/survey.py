@@ -1,0 +1,126 @@
+"""The walk that finds a project's links and anchors: in quiet moments, or when it is first needed."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from ..beneath import read_at, status_at, target_at, walk
+from ..tree import Share, inode_of, join
+from . import git, links
+from .authored import Authored
+from .rules import ENVIRONMENT, Rules, relative
+
+PATIENCE = 5.0  # Seconds that a request waits for a walk: some two million files on a local disk.
+_STEP = 0.002  # Seconds of a quiet moment, after which the gate looks for requests again.
+_MAX_LINKS = 100_000
+
+
+def add_environment(rules: Rules, path: str) -> None:
+    for part in [path] if path else ["bin", "lib", "lib64", "etc", "share", ENVIRONMENT]:
+        rules.environments.add(part, "environment")
+
+
+class Survey:
+    def __init__(self, share: Share, rules: Rules, authored: Authored, note: Callable[[str], None]) -> None:
+        self._share = share
+        self._rules = rules
+        self._authored = authored
+        self._note = note
+        self._waited = False
+        self.view = partial(target_at, share.fd)
+        self.restart()
+
+    def restart(self) -> None:
+        self.index = links.Index()
+        self.finished = self._fitted = False
+        self._steps = self._walk()
+
+    def advance(self, seconds: float = _STEP) -> None:
+        deadline = time.monotonic() + seconds
+        for _ in self._steps:
+            if time.monotonic() > deadline:
+                return
+        if not self.finished:
+            self.finished, self._fitted = True, not self.index.overflowed
+
+    def is_cluttered(self) -> bool:
+        """Whether the index has filled up since the walk, perhaps with links that are long gone."""
+        return self._fitted and self.index.overflowed
+
+    def wait(self) -> None:
+        """Wait for the anchors, once. They last, so a later walk is only for the index."""
+        if not self._waited:
+            self._waited = True
+            self.advance(PATIENCE)
+            if not self.finished:
+                self._note(
+                    "The project is large, and is still being searched for links and environments. Until "
+                    "that ends, its deepest folders are protected by name only."
+                )
+
+    def _walk(self) -> Iterator[None]:
+        found: dict[str, str] = {}
+        for path, entry in walk(self._share.fd, "", enter=self._is_worth_entering):
+            with suppress(OSError):  # It has gone, or is out of the guest's reach as well.
+                if entry.is_symlink() and (target := self.view(path)) is not None:
+                    destination, trail = links.follow(self._share.path, path, target, self.view)
+                    self.index.add(path, trail)
+                    if (inside := self._inside(path, destination)) and len(found) < _MAX_LINKS:
+                        found[path] = inside
+                        self._anchor_link(path, inside)
+                self._look_at(path, entry)
+            yield
+        # An anchor may have come to cover a link that was passed before it.
+        while any([self._anchor_link(path, inside) for path, inside in found.items()]):
+            yield
+
+    def _is_worth_entering(self, path: str) -> bool:
+        return not path.endswith(".git/objects") and not self._rules.environments.covering(path)
+
+    def _look_at(self, path: str, entry: os.DirEntry[str]) -> None:
+        folder, _, name = path.rpartition("/")
+        if name == "conda-meta" or (
+            name == ENVIRONMENT and not self._authored.holds(entry.stat(follow_symlinks=False))
+        ):
+            add_environment(self._rules, folder)
+        elif name == ".git" and entry.is_dir(follow_symlinks=False):
+            self._anchor_git(folder)
+        elif entry.is_file(follow_symlinks=False) and (rule := self._rules.hiding(path, False)):
+            status = entry.stat(follow_symlinks=False)
+            if status.st_nlink > 1:
+                self._rules.hidden_inodes[inode_of(status)] = rule
+
+    def _inside(self, path: str, destination: str | None) -> str | None:
+        """Where in the project a link ends, even by a way that leaves it."""
+        if destination is not None and destination.startswith("/"):
+            return relative(os.path.realpath(f"{self._share.path}/{path}"), self._share.path)
+        return destination
+
+    def _anchor_link(self, path: str, destination: str) -> bool:
+        """Put the target of a hidden or protected link under the same rule. Returns whether that is news."""
+        rules = self._rules
+        if rules.environments.covering(path):
+            return False
+        if rule := rules.hiding(path, False) or rules.hiding(path, True):
+            return rules.hidden.add(destination, f"{rule}, through the link {path}")
+        if rule := rules.protecting(path, False) or rules.protecting(path, True):
+            return rules.protected.add(destination, f"{rule}, through the link {path}")
+        if rules.passing_through(path):
+            rules.detours[path] = destination
+        return False
+
+    def _anchor_git(self, folder: str) -> None:
+        """Protect what the user's repository is set up to run from its working tree."""
+        root, rules = self._share.fd, self._rules
+        if status_at(root, join(folder, ".git/hooks/pre-commit")):
+            for name in (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml"):
+                rules.protected.add(join(folder, name), ".git/hooks")
+        for key, value in git.paths_in(read_at(root, join(folder, ".git/config"), git.MAX_CONFIG)):
+            base = os.path.join(self._share.path, folder, ".git" if key == "path" else "")
+            # Husky's hooks lie in .husky/_ and run their namesakes in .husky.
+            named = os.path.join(base, value).rstrip("/").removesuffix("/_")
+            for spelling in (os.path.normpath(named), os.path.realpath(named)):
+                if path := relative(spelling, self._share.path):
+                    rules.protected.add(path, git.CONFIG + ", which names it")

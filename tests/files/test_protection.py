@@ -1,0 +1,180 @@
+"""Protected and hidden names, through a real mount."""
+
+import os
+import stat
+
+import pytest
+
+from .gate import plant, refused, snapshot
+
+
+@pytest.mark.parametrize(
+    "path, rule",
+    [
+        (".vscode/tasks.json", ".vscode"),
+        ("deep/er/.envrc", ".envrc"),
+        ("sub/jupyter-sandbox.toml", "jupyter-sandbox.toml"),
+        (".git/hooks/pre-commit", ".git/hooks"),
+        ("sub/.git/config", ".git/config"),
+        (".git/modules/library/config", ".git/config"),
+        ("analysis.ipynb", "*.ipynb"),
+        ("line\nbreak/.mcp.json", ".mcp.json"),
+    ],
+)
+def test_a_protected_file_can_be_read_and_not_changed(start, project, path, rule):
+    plant(project, {path: "mine", "other": "theirs"})
+    before, gate = snapshot(project), start().mount().claim()
+    file, other = gate.inside / path, gate.inside / "other"
+    assert file.read_text() == "mine"
+    refused(open, file, "a")
+    refused(os.truncate, file, 0)
+    refused(os.chmod, file, 0o777)
+    refused(os.utime, file)
+    refused(os.unlink, file)
+    refused(os.rename, file, gate.inside / "moved")
+    refused(os.rename, other, file)
+    refused(os.link, file, gate.inside / "alias")
+    refused(os.symlink, path, gate.inside / "alias")
+    if "/" in path:
+        refused(os.rename, gate.inside / path.split("/")[0], gate.inside / "moved")
+    assert snapshot(project) == before
+    assert gate.records(op="write", path=path, verdict="denied", rule=rule)
+    assert not gate.records(verdict="allowed")
+    assert repr(path) in gate.notes()[0] and repr(rule) in gate.notes()[0]
+
+
+@pytest.mark.parametrize("name", [".claude", ".ENVRC", ".v\u017fcode", ".id\u200cea", ".bashrc.", ".env"])
+def test_a_name_is_protected_before_it_exists_however_it_is_spelled(gate, project, name):
+    plant(project, {"file": "", "folder/file": ""})
+    before = snapshot(project)
+    refused(open, gate.inside / name, "w")
+    refused(os.mkdir, gate.inside / name)
+    refused(os.symlink, "file", gate.inside / name)
+    refused(os.link, gate.inside / "file", gate.inside / name)
+    refused(os.rename, gate.inside / "file", gate.inside / name)
+    refused(os.rename, gate.inside / "folder", gate.inside / name)
+    assert snapshot(project) == before
+
+
+def test_a_pattern_cannot_be_dodged_by_bringing_its_parent(start, project):
+    gate = start().mount().claim(protect=["/data/raw"], hide=["/private/*.txt"])
+    plant(gate.inside, {"staged/raw/x": "", "staged/a.txt": "", "harmless/x": ""})
+    for name in ("data", "private"):
+        refused(os.rename, gate.inside / "staged", gate.inside / name)
+        refused(os.symlink, "staged", gate.inside / name)
+    (gate.inside / "harmless").rename(gate.inside / "data")
+    assert sorted(os.listdir(project)) == ["data", "staged"]
+
+
+def test_hidden_files_are_invisible_and_looking_for_one_is_noted(start, project, tmp_path):
+    files = {".env": "k", "keys/id_ed25519": "k", "a.secret": "k", ".env.example": "", "seen": ""}
+    plant(project, files)
+    plant(tmp_path / "data", files)
+    gate = start().mount().claim(mounts=[tmp_path / "data"], hide=["*.secret"])
+    for folder in (gate.inside, gate.root / "mount0"):
+        assert sorted(os.listdir(folder)) == [".env.example", "keys", "seen"]
+        assert os.listdir(folder / "keys") == []
+    assert not (gate.inside / "keys/.env").exists()
+    assert gate.notes() == []
+    for folder in (gate.inside, gate.root / "mount0"):
+        assert not any((folder / name).exists() for name in (".env", "a.secret") * 2)
+    assert len(gate.notes()) == len(gate.records(op="lookup", verdict="denied")) == 4
+    assert gate.notes()[0] == "'.env' is hidden from the sandbox (rule '.env')."
+    refused(open, gate.inside / ".env", "w")
+    refused(os.rename, gate.inside / "seen", gate.inside / ".env")
+    refused(os.rename, gate.inside / "keys", gate.inside / "moved")
+    assert (project / ".env").read_text() == "k"
+
+
+def test_a_mount_above_the_project_shows_nothing_that_is_hidden_in_it_nor_our_state(start, project, tmp_path):
+    plant(project, {"private": "k", "public": ""})
+    gate = start().mount().claim(mounts=[tmp_path], hide=["/private"])
+    assert os.listdir(gate.root / "mount0/project") == ["public"]
+    assert not (gate.root / "mount0/state").exists()
+
+
+def test_the_user_can_lift_an_entry(start, project):
+    plant(project, {".env": "k", ".vscode/settings.json": "", "a.ipynb": "", ".git/hooks/x": ""})
+    gate = (
+        start().mount().claim(hide=["!.env"], protect=["!.vscode/settings.json", "!*.ipynb", "!.git/hooks"])
+    )
+    assert (gate.inside / ".env").read_text() == "k"
+    for path in (".vscode/settings.json", "a.ipynb", ".git/hooks/x"):
+        (gate.inside / path).write_text("changed")
+    refused(open, gate.inside / ".vscode/tasks.json", "w")
+
+
+def test_environments_are_protected_whatever_they_are_called(start, project):
+    plant(project, {"tools/py/lib/a.py": "", "other/pyvenv.cfg": "", "conda/conda-meta/history": ""})
+    gate = start().mount().claim(environments=[project / "tools/py", "/usr"])
+    for path in ("tools/py/lib/a.pth", "other/a.pth", "conda/a.pth"):
+        refused(open, gate.inside / path, "w")
+    refused(os.rename, gate.inside / "tools", gate.inside / "moved")
+    (gate.inside / "tools/script.py").touch()
+
+
+def test_a_new_environment_works_and_stays_the_sandboxs_after_a_restart(start):
+    gate = start().mount().claim()
+    gate.shell("/usr/bin/python3 -m venv --without-pip env; env/bin/python -c 'import os'")
+    assert gate.notes() == []
+    gate.ask("close")
+    start().mount().claim().shell("touch env/lib/more; mv env moved; rm -r moved")
+
+
+def test_a_notebook_is_the_sandboxs_until_the_host_saves_it(start, project):
+    gate = start().mount().claim()
+    plant(gate.inside, {"out/a.ipynb": "1", "out/draft": "1"})
+    (gate.inside / "out/draft").rename(gate.inside / "out/b.ipynb")
+    (gate.inside / "out").rename(gate.inside / "done")
+    gate.cell()
+    gate.stop()
+    gate = start().mount().claim()
+    (gate.inside / "done/b.ipynb").write_text("2")
+    refused(open, start("another").mount().claim().inside / "done/b.ipynb", "a")
+    with (gate.inside / "done/a.ipynb").open("r+b", buffering=0) as held:
+        held.write(b"2")
+        (project / "done/a.ipynb").write_text("saved")
+        refused(held.write, b"3")
+    refused(os.unlink, gate.inside / "done/a.ipynb")
+    assert (project / "done/a.ipynb").read_text() == "saved"
+
+
+def test_a_notebook_never_shares_its_contents(gate):
+    plant(gate.inside, {"own.ipynb": "", "plain": ""})
+    refused(os.link, gate.inside / "own.ipynb", gate.inside / "alias")
+    refused(os.symlink, "plain", gate.inside / "out.ipynb")
+    os.link(gate.inside / "plain", gate.inside / "twin")
+    refused(os.rename, gate.inside / "twin", gate.inside / "out.ipynb")
+
+
+def test_an_open_file_that_the_host_moves_to_a_protected_name_cannot_be_written(gate, project):
+    with (gate.inside / "draft").open("wb", buffering=0) as held:
+        (project / "draft").rename(project / ".envrc")
+        with pytest.raises(OSError):
+            held.write(b"x")
+    assert (project / ".envrc").read_text() == ""
+
+
+def test_hard_links_that_are_already_there(start, project, tmp_path):
+    plant(tmp_path, {"outside": "", "project/.envrc": "", "project/.env": "k", "project/plain": ""})
+    for old, new in (("../outside", "a"), (".envrc", "b"), (".env", "c"), ("plain", "twin")):
+        os.link(project / old, project / new)
+    gate = start().mount().claim()
+    for name in "abc":
+        refused(open, gate.inside / name, "a")
+        refused(os.chmod, gate.inside / name, 0o777)
+    with pytest.raises(FileNotFoundError):
+        (gate.inside / "c").read_text()
+    (gate.inside / "twin").write_text("both")
+    (gate.inside / "a").unlink()
+    assert (project / "plain").read_text() == "both"
+
+
+def test_no_setuid_bits_or_special_files(gate, project):
+    plant(project, {"program": ""})
+    refused(os.chmod, gate.inside / "program", 0o4755)
+    refused(os.chmod, gate.inside / "program", 0o2755)
+    refused(os.open, gate.inside / "new", os.O_CREAT, 0o4755)
+    refused(os.mkfifo, gate.inside / "new")
+    refused(os.mknod, gate.tmp / "new", stat.S_IFCHR, os.makedev(1, 3))
+    assert os.listdir(project) == ["program"] and os.listdir(gate.scratch) == []
