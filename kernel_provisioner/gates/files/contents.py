@@ -9,7 +9,7 @@ from . import wire
 from .guards.base import Refusal
 from .handles import Handle, Handles
 from .keeper import Keeper
-from .quota import Quota, holes_in
+from .quota import Quota
 from .reading import Reading
 from .report import Report
 from .tree import Inode, Node, Share, Tree, inode_of
@@ -118,10 +118,10 @@ class Contents:
         if handle.access != os.O_RDONLY and not self._handles.is_writable(handle.inode):
             handle.node.share.guard.closed(handle.inode)
 
-    def deleted(self, share: Share, node: Node | None, status: os.stat_result) -> None:
+    def deleted(self, share: Share, status: os.stat_result) -> None:
         """Give back the space of a file that lost a name, once nothing holds it."""
         if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
-            size = status.st_size - holes_in(share, node, status)
+            size = status.st_size - self._quota.holes(share, status)
             if self._handles.is_open(inode_of(status)):
                 self._deleted[inode_of(status)] = size
             else:
@@ -137,14 +137,15 @@ class Contents:
             path, status = self._whereabouts(node)
             if path is not None:
                 node.share.guard.write(path, status, offset, data)
-            holes = holes_in(node.share, node, status)
+            holes = self._quota.holes(node.share, status)
             filled = min(holes, max(0, min(size, status.st_size - offset)))
             self._prepare(node, fd, path, status, filled + max(0, offset + size - status.st_size))
             if path is not None:
                 self._report.write(node.share, path, size)
             written = os.pwrite(fd, data, offset)
-            node.holes = holes - filled
-            self._finish(node, fd, path, filled + (written and max(0, offset + written - status.st_size)))
+            length = max(status.st_size, written and offset + written)
+            self._quota.resized(node.share, node.inode, length, holes - filled)
+            self._finish(node, fd, path, filled + length - status.st_size)
         return wire.WRITE_OUT.pack(written)
 
     def fallocate(self, id: int, body: memoryview) -> bytes:
@@ -211,14 +212,14 @@ class Contents:
         path, status = self._whereabouts(node)
         if path is not None:
             node.share.guard.write(path, status, size, None)
-        holes = holes_in(node.share, node, status)
+        holes = self._quota.holes(node.share, status)
         left = max(0, holes - max(0, status.st_size - size))  # Assume that the holes are what is cut.
         growth = (size - left) - (status.st_size - holes)
         self._prepare(node, fd, path, status, growth)
         if path is not None and size != status.st_size:
             self._report.truncate(node.share, path, size)
         os.ftruncate(fd, size)
-        node.holes = left
+        self._quota.resized(node.share, node.inode, size, left)
         self._finish(node, fd, path, growth)
 
     def _chmod(self, node: Node, mode: int) -> None:

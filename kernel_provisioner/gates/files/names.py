@@ -91,7 +91,6 @@ class Names:
             if flags & os.O_EXCL:
                 raise
             raise wire.error(errno.ESTALE) from None  # Linux then looks the name up again, and opens it.
-        node.holes = 0
         return entry + self._contents.opened(node, os.dup(fd), access)
 
     def mknod(self, id: int, body: memoryview) -> bytes:
@@ -259,4 +258,5 @@ class Names:
 
     def _lost(self, place: _Place, status: os.stat_result) -> None:
         self._quota.add(place.share, -BLOCK)
-        self._contents.deleted(place.share, self._tree.detach(place.parent, place.name), status)
+        self._tree.detach(place.parent, place.name)
+        self._contents.deleted(place.share, status)

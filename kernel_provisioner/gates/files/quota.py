@@ -8,19 +8,15 @@ project: its *holes* earn nothing when it is deleted, and are paid for as they a
 import errno
 import os
 import stat
+from collections import OrderedDict
 
 from . import wire
 from .beneath import walk
 from .report import Report
-from .tree import Inode, Node, Share, inode_of
+from .tree import Inode, Share, inode_of
 
 BLOCK = 4096
-
-
-def holes_in(share: Share, node: Node | None, status: os.stat_result) -> int:
-    if node is not None and node.holes is not None:
-        return min(node.holes, status.st_size)
-    return max(0, status.st_size - status.st_blocks * 512) if share.area == "project" else 0
+_MAX_KNOWN = 100_000  # Files whose holes are remembered. Forgetting one can only count against the guest.
 
 
 class Quota:
@@ -31,6 +27,7 @@ class Quota:
         self._report = report
         self._scratch = 0
         self._uncounted: list[Share] = []
+        self._known: OrderedDict[Inode, tuple[int, int]] = OrderedDict()  # Length and unpaid holes.
 
     def include(self, share: Share) -> None:
         """Count what a scratch share already holds, when the figure is first needed."""
@@ -53,6 +50,19 @@ class Quota:
             )
             self._report.limit("disk", self.limit, "refused", detail)
             raise wire.error(errno.ENOSPC)
+
+    def holes(self, share: Share, status: os.stat_result) -> int:
+        """The bytes of a file that have not been paid for."""
+        if share.area != "project":
+            return 0
+        size, holes = self._known.get(inode_of(status), (None, 0))
+        return holes if size == status.st_size else max(0, status.st_size - status.st_blocks * 512)
+
+    def resized(self, share: Share, inode: Inode, size: int, holes: int) -> None:
+        if share.area == "project":
+            self._known[inode] = size, holes
+            if len(self._known) > _MAX_KNOWN:
+                self._known.popitem(last=False)
 
     def add(self, share: Share, size: int) -> None:
         if share.area == "project":

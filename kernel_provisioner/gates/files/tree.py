@@ -71,7 +71,7 @@ class Share:
 
 
 class Node:
-    __slots__ = ("children", "holes", "id", "inode", "kind", "lookups", "name", "opened", "parent", "share")
+    __slots__ = ("children", "id", "inode", "kind", "lookups", "name", "opened", "parent", "share")
 
     def __init__(self, id: int, share: Share, parent: "Node | None", name: str, status: os.stat_result):
         self.id = id
@@ -83,7 +83,6 @@ class Node:
         self.children: dict[str, Node] = {}
         self.lookups = 0
         self.opened = 0  # Its handles.
-        self.holes: int | None = None  # See quota.py.
 
     def is_same(self, status: os.stat_result) -> bool:
         """Whether ``status`` is this node's. A folder that the host replaced stays the same node."""
