@@ -105,18 +105,6 @@ def test_a_handle_that_outlives_its_file_cannot_spoil_the_original(guest):
     assert undo(guest.store).complete and picture(guest.project) == start
 
 
-def test_nor_can_one_that_is_opened_for_writing_after_the_delete(guest):
-    start = picture(guest.project)
-    with open(guest.project / "a.txt") as handle:
-        with guest:
-            guest.remove("a.txt")
-        guest.restart()
-        with guest:
-            guest.recorder.before_change_unlinked(handle.fileno())
-            Path(f"/proc/self/fd/{handle.fileno()}").write_text("spoilt!!")
-    assert undo(guest.store).complete and picture(guest.project) == start
-
-
 def test_an_original_that_was_spoilt_anyway_is_reported_and_not_restored(guest):
     with open(guest.project / "a.txt") as handle, guest:
         guest.remove("a.txt")
@@ -148,20 +136,6 @@ def test_a_write_through_one_name_is_undone_under_all(guest):
         guest.write("a.txt", "through an old one")
     assert [change.path for change in changes(guest.store)] == ["a.txt", "alias", "data/b.csv", "data/twin"]
     assert undo(guest.store).complete and picture(guest.project) == start
-
-
-def test_a_handle_whose_name_is_gone_still_changes_the_other_names(guest):
-    start = picture(guest.project)
-    with guest:
-        guest.link("a.txt", "alias")
-    with open(guest.project / "alias", "r+") as handle:
-        with guest:
-            guest.remove("alias")
-        with guest:
-            guest.recorder.before_change_unlinked(handle.fileno())
-            handle.write("changed")
-            handle.flush()
-    assert undo(guest.store, 3).complete and picture(guest.project) == start
 
 
 def test_a_store_on_another_filesystem(tmp_path):

@@ -90,15 +90,6 @@ class Recorder:
         names = checked_path(old), checked_path(new)
         self._record(names[0], lambda step: step.rename(*names))
 
-    def before_change_unlinked(self, fd: int) -> None:
-        """Before changing, through a descriptor, a file whose name is gone. It may have others."""
-        try:
-            if not os.fstat(fd).st_nlink:
-                return
-        except OSError as error:
-            raise CannotKeep(f"Undo cannot keep a deleted file: {reason_of(error)}.") from error
-        self._record("a deleted file", lambda step: step.change_unlinked(fd))
-
     def _record(self, what: str, action: Callable[[Step], None]) -> None:
         try:
             tree, journal, originals = self._parts or self._open()

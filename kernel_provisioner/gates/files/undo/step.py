@@ -66,15 +66,6 @@ class Step:
             else:
                 self._keep_spare(path, state)
 
-    def change_unlinked(self, fd: int) -> None:
-        self._check_link()
-        if (state := self._tree.state_of(fd)).is_file:
-            self._originals.detach(fd, state)
-            if self._tree.state_of(fd).links:
-                self.settle()  # which brings the names up to date
-                for path in self._names_of(state):
-                    self.change(path)
-
     def link(self, old: str, new: str) -> None:
         self._mark({old: self._look(old), new: self._look(new)})
 
