@@ -25,6 +25,7 @@ HOST_LOOPBACK = "host.internal"
 PIP = "@pip"
 EVERY_HOST = "*"
 WEB_PORTS = (80, 443)
+METADATA = "a metadata service"
 
 _MAX_NAME = 253  # DNS's own limit.
 _MAX_TEXT = 2048  # Bounds the work of IDNA and of the patterns below.
@@ -35,7 +36,7 @@ _SCHEME_PORTS = {
     "postgresql": 5432, "redis": 6379, "rediss": 6379, "ssh": 22,
 }  # fmt: skip
 _RESERVED = {
-    "a metadata service": "169.254.169.254 169.254.170.2 169.254.170.23 100.100.100.200 168.63.129.16"
+    METADATA: "169.254.169.254 169.254.170.2 169.254.170.23 100.100.100.200 168.63.129.16"
     " 192.0.0.192 fd00:ec2::254 fd00:ec2::23 fd20:ce::254",
     "loopback": "127.0.0.0/8 0.0.0.0/8 ::1 ::/96",
     "link-local": "169.254.0.0/16 fe80::/10",
@@ -116,6 +117,13 @@ def reserved(where: Address | Network) -> tuple[Network, str] | None:
     return next((pair for pair in _reserved_ranges() if _inside(network, pair[0])), None)
 
 
+def reserved_kind(host: Host) -> str | None:
+    """What kind of reserved range ``host`` is in: "loopback", "private" and so on. None for a name."""
+    if isinstance(host, str):
+        return "loopback" if host == HOST_LOOPBACK else None
+    return special[1] if (special := reserved(host)) else None
+
+
 @dataclass(frozen=True)
 class HostRule:
     """One parsed rule. Its ``str`` is canonical and parses back to an equal rule."""
@@ -152,7 +160,7 @@ class HostRule:
     def opens(self, host: Host) -> bool:
         """Whether the rule names ``host`` closely enough to allow it."""
         if isinstance(self.target, str) or isinstance(host, str):
-            return self.has_host(host) and (host != HOST_LOOPBACK or self.target == host)
+            return self.has_host(host) and (self.target == host or not reserved_kind(host))
         return self.has_host(host) and reserved(host) == reserved(self.target)
 
     def has_path(self, path: str) -> bool:
@@ -160,6 +168,10 @@ class HostRule:
         if self.path is None:
             return True
         return path.startswith(self.path[:-1]) if self.path.endswith("*") else path == self.path
+
+    def has_request(self, method: str, path: str | None) -> bool:
+        methods = self.methods is None or method in self.methods
+        return methods and (self.path is None or (path is not None and self.has_path(path)))
 
     def covers(self, other: "HostRule") -> bool:
         """Whether this rule allows everything that ``other`` allows."""

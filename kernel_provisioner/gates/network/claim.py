@@ -1,0 +1,73 @@
+"""Everything that follows from a claim: the rules, the secrets, and what the guest is told of them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ...policy.hosts import PIP, HostRule
+from . import secrets
+from .dialer import Dialer
+from .pip_index import PipIndex
+from .rules import Rules
+from .trust import Trust
+
+if TYPE_CHECKING:
+    from .authority import Authority
+
+_FOLDER = "/run/sandbox-network"  # Written by guest/network/files.py.
+_BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "AWS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+)  # fmt: skip
+_PIP_VARIABLES = {
+    "index-url": ("PIP_INDEX_URL", "UV_INDEX_URL"),
+    "extra-index-url": ("PIP_EXTRA_INDEX_URL", "UV_EXTRA_INDEX_URL"),
+}
+
+
+class Claim:
+    def __init__(self, message: Mapping[str, Any]) -> None:
+        policy = self._policy = message["policy"]
+        self._environ, self._python = message["environ"], message["python"]
+        self.rules = Rules(policy["allow_hosts"], policy["deny_hosts"], policy["inspect_hosts"])
+        self.secrets = secrets.load(policy, self._environ, message.get("shared", ()))
+        self.trust = Trust(self._environ)
+        self.dialer = Dialer(self.rules, self._environ, self.trust)
+        self.generation = 0
+        self.set_allowed(self.rules.allowed)
+
+    @cached_property
+    def authority(self) -> "Authority":
+        from .authority import Authority  # Most sandboxes never need cryptography's X.509 code.
+
+        return Authority()
+
+    def set_allowed(self, allowed: list[HostRule]) -> None:
+        if HostRule(PIP) not in allowed:
+            self.rules.pip = None
+        elif self.rules.pip is None:
+            from .pip_config import read_netrc, read_settings
+
+            self.rules.pip = PipIndex(read_settings(self._python, self._environ), read_netrc(self._environ))
+        self.rules.allowed = allowed
+        self.generation += 1
+
+    def variables(self) -> dict[str, str]:
+        """For the kernel. They name files, whose content can change when a rule is allowed later."""
+        variables = dict.fromkeys(_BUNDLE_VARIABLES, f"{_FOLDER}/ca-bundle.crt")
+        variables["PIP_CONFIG_FILE"] = f"{_FOLDER}/pip.conf"
+        variables = {name: path for name, path in variables.items() if self._policy["env"].get(name) is None}
+        for key, value in self.rules.pip.guest_settings.items() if self.rules.pip else ():
+            variables |= dict.fromkeys(_PIP_VARIABLES.get(key, ()), value)
+        return variables | {secret.name: secret.placeholder.decode() for secret in self.secrets}
+
+    def for_guest(self) -> dict[str, Any]:
+        config: dict[str, Any] = {"generation": self.generation}
+        if self.rules.allowed:
+            ours = self.authority.certificate if self.secrets or self.rules.may_inspect() else ""
+            if certificates := ours + self.trust.added_certificates():
+                config["certificates"] = certificates
+        if self.rules.pip:
+            lines = [f"{key} = {value}\n" for key, value in self.rules.pip.guest_settings.items()]
+            config["pip"] = "".join(["[global]\n", *lines])
+        return config

@@ -1,0 +1,58 @@
+"""What the gate tells the warden: a record of every attempt, and for a cell a few notes."""
+
+import shlex
+
+from ...link import Link
+from .mask import Mask
+from .rules import Denied
+
+MAX_NOTES = 5  # In one cell.
+_MAX_TEXT = 1024  # Of a name or a path that the guest chose.
+
+
+class Journal:
+    def __init__(self, link: Link) -> None:
+        self.kernel = "ID"
+        self.mask = Mask({})
+        self._link = link
+        self._noted: set[str] = set()
+
+    def record(
+        self, op: str, host: object, port: int | None, verdict: str, rule: str, **more: object
+    ) -> None:
+        fields: dict[str, object] = {
+            "op": op,
+            "host": str(host),
+            "port": port,
+            "verdict": verdict,
+            "rule": rule,
+        }
+        fields |= {key: value for key, value in more.items() if value is not None}
+        clean = {key: self._clean(each) if isinstance(each, str) else each for key, each in fields.items()}
+        self._link.send({"event": "record", "type": "net", "fields": clean})
+
+    def blocked(self, what: str, denial: Denied) -> str:
+        """Note a denial. Returns the note."""
+        text = f"Blocked {what}: {denial}."
+        if denial.remedy:
+            command = f"jupyter sandbox allow {self.kernel} {shlex.quote(denial.remedy)}"
+            text += f" To allow it, run on the host: {command}"
+        self.note(text)
+        return self._clean(text)
+
+    def note(self, text: str) -> None:
+        if text in self._noted or len(self._noted) > MAX_NOTES:
+            return
+        self._noted.add(text)
+        if len(self._noted) > MAX_NOTES:
+            text = (
+                f"More network attempts were blocked or failed. See: jupyter sandbox audit show {self.kernel}"
+            )
+        self._link.send({"event": "note", "text": self._clean(text)})
+
+    def next_cell(self) -> None:
+        self._noted.clear()
+
+    def _clean(self, text: str) -> str:
+        data = self.mask.whole(text.encode("ascii", "backslashreplace"))[:_MAX_TEXT]
+        return "".join(chr(byte) if 32 <= byte < 127 else f"\\x{byte:02x}" for byte in data)

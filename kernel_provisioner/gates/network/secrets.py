@@ -1,0 +1,109 @@
+"""The secrets of one sandbox: read once at the claim, and known to the guest only by their placeholders."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...errors import SandboxError
+from ...policy.hosts import HostRule, parse_rule, plain_path
+from .mask import spellings
+from .rules import Destination
+
+_LENGTHS = range(4, 8193)  # Masking fewer bytes would garble replies; servers refuse longer headers.
+_MIN_PLACEHOLDER = 24
+
+Headers = list[tuple[bytes, bytes]]
+
+
+@dataclass(frozen=True)
+class Secret:
+    name: str
+    hosts: tuple[HostRule, ...]
+    placeholder: bytes
+    value: bytes = field(repr=False)
+
+    def is_for(self, to: Destination) -> bool:
+        return any(rule.opens(to.host) and rule.has_port(to.port) for rule in self.hosts)
+
+    def is_for_request(self, to: Destination, method: str, path: str) -> bool:
+        plain = plain_path(path)
+        return any(
+            rule.opens(to.host) and rule.has_port(to.port) and rule.has_request(method, plain)
+            for rule in self.hosts
+        )
+
+    def put_into(self, headers: Headers) -> Headers:
+        return [(name, self._put_into(name, value)) for name, value in headers]
+
+    def _put_into(self, name: bytes, value: bytes) -> bytes:
+        if name.lower() == b"authorization" and (basic := re.fullmatch(rb"(?i)(basic +)(\S+)", value)):
+            try:
+                pair = base64.b64decode(basic[2], validate=True)
+            except binascii.Error:
+                pair = b""
+            if self.placeholder in pair:
+                return basic[1] + base64.b64encode(pair.replace(self.placeholder, self.value))
+        return value.replace(self.placeholder, self.value)
+
+
+def replacements(secrets: Iterable[Secret]) -> dict[bytes, bytes]:
+    """What to mask in replies."""
+    found = {}
+    for secret in secrets:
+        found.update(spellings(secret.value, secret.placeholder[: len(secret.value)]))
+    return found
+
+
+def load(policy: Mapping[str, Any], environ: Mapping[str, str], shared: Iterable[str]) -> list[Secret]:
+    """Read the policy's secrets. ``shared`` are the folders that the guest can read."""
+    secrets = []
+    for name, entry in policy["secrets"].items():
+        if "env" in entry:
+            source, value = f"the variable {entry['env']}", os.fsencode(environ.get(entry["env"], ""))
+        else:
+            source, value = entry["file"], _read_file(name, entry["file"], environ, shared)
+        value = value.removeprefix(b"\xef\xbb\xbf").strip()
+        if not value:
+            raise SandboxError(
+                f"The secret {name} has no value: {source} is unset or empty where Jupyter runs."
+                " Set it, or take the secret out of the policy."
+            )
+        if len(value) not in _LENGTHS or re.search(rb"[\x00-\x1f\x7f]", value):
+            raise SandboxError(
+                f"The secret {name} cannot go into an HTTP header: {source} must hold one line"
+                f" of {_LENGTHS[0]} to {_LENGTHS[-1]} bytes."
+            )
+        for variable, given in policy["env"].items():
+            passed = environ.get(variable, "") if given is None else given
+            if variable not in policy["secrets"] and value in os.fsencode(passed):
+                raise SandboxError(
+                    f"env would give the sandbox the secret {name}. Take {variable} out of env."
+                )
+        # As long as the value, so that it can stand in for it in replies.
+        length = max(len(value), _MIN_PLACEHOLDER)
+        placeholder = (b"sandbox-" + os.urandom(length).hex().encode())[:length]
+        secrets.append(
+            Secret(name, tuple(parse_rule(each, broad=True) for each in entry["hosts"]), placeholder, value)
+        )
+    return secrets
+
+
+def _read_file(name: str, source: str, environ: Mapping[str, str], shared: Iterable[str]) -> bytes:
+    path = Path(environ.get("HOME") or Path.home(), source[2:]) if source.startswith("~/") else Path(source)
+    # A link that the guest can change counts as much as a file that it can read.
+    steps = [Path(os.path.realpath(each)) for each in (path, *path.parents)]
+    for folder in shared:
+        if any(step.is_relative_to(os.path.realpath(folder)) for step in steps):
+            raise SandboxError(
+                f"The secret {name} is in {path}, inside {folder}, which the sandbox can read. Move it out."
+            )
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(2 * _LENGTHS[-1]) or b""
+    except OSError as error:
+        raise SandboxError(f"The secret {name} cannot be read from {path}: {error.strerror}.") from None
