@@ -6,6 +6,5 @@ import sys
 
 sys.path[0] = os.path.dirname(sys.path[0])
 
-from guest.agent import Agent
-
-Agent(importlib.import_module(f"guest.{sys.argv[1]}").machine()).run()
+machine = importlib.import_module(f"guest.{sys.argv[1]}").machine()
+importlib.import_module("guest.agent").Agent(machine).run()

@@ -84,8 +84,9 @@ class Agent:
         self._control = Control(self._machine.connect())
         self._answer(self._control.receive())
         self._control = Control(self._machine.connect())  # The snapshot is taken here.
-        while True:
-            self._answer(self._control.receive())
+        with suppress(EOFError):
+            while True:
+                self._answer(self._control.receive())
 
     def _answer(self, request: Message) -> None:
         try:
@@ -123,6 +124,7 @@ class Agent:
     def _on_resume(self, request: Message) -> None:
         self._machine.resume(request, self._control.send)
         self._kernel.ask({"op": "resume"})
+        network.wake()
         self._connect_channels()
 
     def _connect_channels(self) -> None:
@@ -153,6 +155,9 @@ class Agent:
     def _on_mark(self, request: Message) -> None:
         """Code is about to run: what runs now is not its child."""
         self._older = processes.listed()
+
+    def _on_count(self, request: Message) -> Message:
+        return {"count": processes.threads(processes.listed() - {os.getpid()})}
 
     def _on_flush(self, request: Message) -> None:
         self._machine.flush()

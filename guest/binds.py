@@ -24,7 +24,7 @@ def bind_all(binds: list[tuple[str, str]], image_paths: list[str], owner: int) -
     for source, target in sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda b: b[1]):
         _make_mount_point(target, os.path.isdir(source), owner)
         linux.mount(source, target, flags=linux.MS_BIND)
-    for root in ("/", IMAGE):
+    for root in ("/", IMAGE, *covered):
         linux.mount("", root, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
 
 
@@ -45,7 +45,9 @@ def _make_mount_point(target: str, is_folder: bool, owner: int) -> None:
         # Scratch space outlives a restart, so an earlier kernel may have left a link on the way. The links
         # of the image itself are ours.
         if stat.S_ISLNK(status.st_mode) and not _same_link(path, IMAGE + path):
-            raise OSError(f"{path} is a link, in the way of {target}. Shut the kernel down and start it again")
+            raise OSError(
+                f"{path} is a link, in the way of {target}. Shut the kernel down and start it again"
+            )
 
 
 def _same_link(one: str, other: str) -> bool:

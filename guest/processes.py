@@ -26,6 +26,14 @@ def _running(pids: Iterable[int]) -> list[int]:
     return found
 
 
+def threads(pids: Iterable[int]) -> int:
+    count = 0
+    for pid in _running(pids):
+        with suppress(OSError):
+            count += len(os.listdir(f"/proc/{pid}/task"))
+    return count
+
+
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(OSError):

@@ -28,6 +28,11 @@ class BadMessage(Exception):
     """The peer sent something that is not a message."""
 
 
+def encode(message: Message) -> bytes:
+    body = json.dumps(message).encode()
+    return _LENGTH.pack(len(body)) + body
+
+
 class Link:
     """One end of a link. Sending blocks, so a slow reader slows the writer and nothing is dropped."""
 
@@ -52,8 +57,7 @@ class Link:
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Send one message. The peer finds its copies of ``fds`` under the key ``fds``, and owns them."""
-        body = json.dumps({**message, "fds": len(fds)} if fds else message).encode()
-        data = _LENGTH.pack(len(body)) + body
+        data = encode({**message, "fds": len(fds)} if fds else message)
         try:
             sent = socket.send_fds(self.socket, [data], fds) if fds else 0
             if sent < len(data):

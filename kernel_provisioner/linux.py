@@ -58,9 +58,9 @@ def _prctl(option: int, value: object) -> None:
     checked(libc.prctl(option, value, 0, 0, 0), "prctl")
 
 
-def die_with_parent() -> None:
-    """Have the kernel kill this process when the thread that made it ends. A change of user clears this."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)
+def die_with_parent(number: signal.Signals = signal.SIGKILL) -> None:
+    """Get a signal when the thread that made this process ends. A change of user clears this."""
+    _prctl(_PR_SET_PDEATHSIG, number.value)
 
 
 def adopt_orphans() -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from .errors import SandboxError
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
-def state_home() -> Path:
+def state_home(environ: Mapping[str, str] = os.environ) -> Path:
     """The state directory: runtimes, images, snapshots, audit logs and undo data."""
-    if chosen := os.environ.get("JUPYTER_SANDBOX_HOME"):
+    if chosen := environ.get("JUPYTER_SANDBOX_HOME"):
         return Path(chosen).expanduser().resolve()
     from jupyter_core.paths import jupyter_data_dir
 

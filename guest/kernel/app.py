@@ -10,8 +10,8 @@ import resource
 import socket
 import sys
 import sysconfig
+import tempfile
 import time
-import traceback
 from typing import Any
 
 from . import clones, preload
@@ -39,9 +39,9 @@ def main(descriptor: int) -> None:
 
     try:
         kernel = _Kernel(json.loads(talk.readline()))
-    except BaseException:
-        answer({"error": traceback.format_exc(limit=-3)})
-        raise
+    except BaseException as error:
+        answer({"error": f"{type(error).__name__}: {error}"})
+        os._exit(1)
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
     loop.add_handler(descriptor, on_request, loop.READ)
     loop.add_callback(lambda: answer({"files": preload.loaded_files()}))
@@ -59,11 +59,14 @@ class _Kernel:
         ports = {"shell_port": 1, "control_port": 2, "stdin_port": 3, "iopub_port": 4, "hb_port": 5}
         with open(f"{folder}/connection.json", "w") as file:
             json.dump({"transport": "ipc", "ip": f"{folder}/channel", "key": "", **ports}, file)
+        os.makedirs(f"{folder}/ipython", exist_ok=True)
         sys.argv = ["ipykernel_launcher", "-f", f"{folder}/connection.json"]
         self.app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
             parent_handle=1  # Says that a front end launched it, so it prints no advice for a terminal.
         )
-        self.app.initialize([*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"])
+        self.app.initialize(
+            [*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"]
+        )
         # Standard output leads to the runtime's log, which has no use for a second copy of the cells' output.
         null = os.open(os.devnull, os.O_WRONLY)
         for stream in (sys.stdout, sys.stderr):
@@ -71,6 +74,7 @@ class _Kernel:
             if copy is not None:
                 os.dup2(null, copy, inheritable=False)
         os.close(null)
+        tempfile.gettempdir()  # It tries the folder with a file, which would open each audit log.
         self._warm = preload.Warm(config["preload"])
         gc.collect()
         clones.find_generators()

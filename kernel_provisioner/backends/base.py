@@ -103,7 +103,9 @@ class Backend(ABC):
         """JSON that changes whenever a snapshot would have to, beyond the image, the agent and the CPU."""
 
     @abstractmethod
-    def build(self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]) -> None:
+    def build(
+        self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
+    ) -> None:
         """Boot, call ``warm`` with the control stream, and then save the guest in the folder ``snapshot``."""
 
     @abstractmethod

@@ -58,7 +58,7 @@ class Image(msgspec.Struct, frozen=True):
     def write(self, root: Path, beneath: str = "/") -> None:
         """Make the ``files`` and ``links`` that lie beneath one guest folder in the new folder ``root``."""
         for name in (*self.files, *self.links):
-            if not _within(name, [beneath]):
+            if not within(name, [beneath]):
                 continue
             path = root / os.path.relpath(name, beneath)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -138,7 +138,7 @@ def _probe(python: str, home: str) -> _Facts:
     return facts
 
 
-def _within(path: str, folders: Iterable[str]) -> bool:
+def within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
@@ -146,7 +146,7 @@ def outermost(paths: Iterable[str]) -> tuple[str, ...]:
     """The paths that lie beneath no other, sorted."""
     kept: list[str] = []
     for path in sorted(set(paths)):
-        if not _within(path, kept):
+        if not within(path, kept):
             kept.append(path)
     return tuple(kept)
 
@@ -175,14 +175,14 @@ def _describe(facts: _Facts) -> Image:
     prefixes = outermost({facts.prefix, facts.base_prefix} - set(_SYSTEM_PREFIXES))
     parts = [f"{prefix}/{part}" for prefix in {facts.prefix, facts.base_prefix} for part in recipe["prefix"]]
     system = mirrored(recipe["system"])
-    standard = [entry for entry in facts.path if _within(os.path.realpath(entry), system)]
+    standard = [entry for entry in facts.path if within(os.path.realpath(entry), system)]
     environment = mirrored(
         [facts.executable, facts.base_executable, *facts.sites, *facts.pip, *standard]
-        + [part for part in parts if _within(part, prefixes)]
+        + [part for part in parts if within(part, prefixes)]
     )
     inside = (*system, *environment)
     editable = outermost(
-        entry for entry in (*facts.path, *facts.editable) if not _within(os.path.realpath(entry), inside)
+        entry for entry in (*facts.path, *facts.editable) if not within(os.path.realpath(entry), inside)
     )
     etc_files, etc_links = _etc(recipe)
     layer_files, layer_links = _layer(facts)
@@ -197,7 +197,7 @@ def _describe(facts: _Facts) -> Image:
         prefix=facts.prefix,
         system=system,
         environment=environment,
-        links={name: links[name] for name in sorted(links) if not _within(name, inside)}
+        links={name: links[name] for name in sorted(links) if not within(name, inside)}
         | etc_links
         | layer_links,
         files=etc_files | layer_files,
@@ -207,7 +207,7 @@ def _describe(facts: _Facts) -> Image:
             name
             for name in recipe["preload"]
             if (place := facts.installed.get(name.partition(".")[0]))
-            and _within(os.path.realpath(place), inside)
+            and within(os.path.realpath(place), inside)
         ),
         stamps=stamps.take(watched),
     )
@@ -237,13 +237,13 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
 def _layer(facts: _Facts) -> tuple[dict[str, bytes], dict[str, str]]:
     """pip leaves alone what lies outside its own environment, so an upgrade here shadows the host's copy."""
     major, minor, _ = facts.version
-    sites = f"import site; [site.addsitedir(folder) for folder in {facts.sites!a}]"
+    sites = [f"import site; site.addsitedir({folder!a})" for folder in facts.sites]
     pip = f'#!/bin/sh\nexec {LAYER}/bin/python -m pip "$@"\n'
     texts = {
         "pyvenv.cfg": f"home = {os.path.dirname(facts.base_executable)}\n"
         "include-system-site-packages = false\n",
         # Last in the alphabet, so that what is installed here comes first on sys.path.
-        f"{facts.purelib}/~host.pth": "\n".join([sites, *facts.pip]) + "\n",
+        f"{facts.purelib}/~host.pth": "\n".join([*sites, *facts.pip]) + "\n",
         "bin/pip": pip,
         "bin/pip3": pip,
     }

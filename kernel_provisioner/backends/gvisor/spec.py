@@ -1,0 +1,86 @@
+"""What runsc is told: the OCI spec and the flags. Data only."""
+
+from pathlib import Path
+from typing import Any
+
+from ...images.host import HOME, Image
+
+# In the private mount namespace this is a tmpfs of our own. The paths beneath it are the same for every
+# clone, and short enough for a socket's address.
+STAGE = Path("/sys/fs/cgroup")
+ROOT = STAGE / "root"
+SHARES = STAGE / "shares"
+PORTS = STAGE / "ports"
+TRACE = STAGE / "trace"
+INIT_CONFIG = STAGE / "init.json"
+CONTAINER = "sandbox"
+
+AGENT = "/.sandbox/guest"
+_PRIVATE = "/.sandbox/private"
+
+# The agent's, within gVisor's own kernel. The kernel process has none.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETUID", "SETGID", "SETPCAP", "SETFCAP"),
+        *("NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SYS_ADMIN", "SYS_PTRACE"),
+    )
+]
+_OPEN_FILES = 65536
+
+FLAGS = (
+    f"--root={STAGE / 'runsc'}",
+    "--ignore-cgroups",  # The warden's cgroup already holds every process.
+    "--network=none",
+    "--net-raw",  # The agent redirects connections to the network gate.
+    "--host-uds=open",  # The ports. No other host socket is in reach.
+    "--overlay2=root:memory",  # The agent makes mount points, and then makes the root read-only.
+    f"--pod-init-config={INIT_CONFIG}",
+)
+
+
+def oci(image: Image) -> dict[str, Any]:
+    def tmpfs(target: str, *options: str) -> dict[str, Any]:
+        return {"destination": target, "type": "tmpfs", "source": "tmpfs", "options": list(options)}
+
+    def bind(source: Path, name: str) -> dict[str, Any]:
+        return {"destination": f"{_PRIVATE}/{name}", "type": "bind", "source": str(source), "options": ["rw"]}
+
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": "sandbox",
+        "root": {"path": str(ROOT), "readonly": False},
+        "process": {
+            "args": [image.python, "-I", "-S", "-B", "-X", "utf8", AGENT, "gvisor"],
+            "env": ["PATH=/usr/bin:/bin", "HOME=/root"],
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": _OPEN_FILES, "hard": _OPEN_FILES}],
+            "noNewPrivileges": True,
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            tmpfs("/dev/shm", "mode=1777"),
+            tmpfs("/run", "mode=755", "size=64m"),
+            tmpfs(_PRIVATE, "mode=700", "uid=1", "gid=1"),
+            bind(SHARES, "shares"),
+            bind(PORTS, "ports"),
+        ],
+        "linux": {"namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")]},
+    }
+
+
+def folders() -> tuple[str, ...]:
+    """What the root must hold besides the image."""
+    return (
+        "/proc",
+        "/sys",
+        "/dev",
+        "/run",
+        "/root",
+        "/tmp",
+        HOME,
+        AGENT,
+        *(f"{_PRIVATE}/{name}" for name in ("shares", "ports")),
+    )

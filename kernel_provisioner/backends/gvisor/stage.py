@@ -1,0 +1,70 @@
+"""The private namespaces that runsc runs in, and what is mounted there."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from ... import linux
+from ...images.host import Image, outermost
+from ...state import shipped
+from . import spec, trace
+
+_MS_REMOUNT = 0x20
+# A user namespace may not clear these flags of a mount that it inherited. statvfs uses the same bits.
+_KEPT_FLAGS = linux.MS_NOEXEC
+_FUSE_OPTIONS = "rootmode=40000,user_id=0,group_id=0,allow_other,max_read=1048576"
+
+
+def write_root(image: Image, root: Path) -> None:
+    """Make the image's own files, and a mount point for each host path that it mirrors."""
+    root.mkdir()
+    image.write(root)
+    for folder in spec.folders():
+        (root / folder.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    for path in _mirrored(image):
+        point = root / path.lstrip("/")
+        point.parent.mkdir(parents=True, exist_ok=True)
+        point.mkdir(exist_ok=True) if os.path.isdir(path) else point.touch()
+
+
+def _mirrored(image: Image) -> tuple[str, ...]:
+    return outermost((*image.system, *image.environment))
+
+
+def enter(image: Image, root: Path, ports: Path | None) -> None:
+    """Enter the namespaces and mount the image. The next child is the first process of a pid namespace."""
+    linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
+    linux.mount("tmpfs", spec.STAGE, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=700")
+    for folder in (spec.ROOT, spec.SHARES, spec.PORTS):
+        folder.mkdir()
+    if ports:
+        linux.mount(ports, spec.PORTS, flags=linux.MS_BIND)
+    linux.mount(root, spec.ROOT, flags=linux.MS_BIND)
+    for source, target in ((str(shipped("guest")), spec.AGENT), *((path, path) for path in _mirrored(image))):
+        linux.mount(source, f"{spec.ROOT}{target}", flags=linux.MS_BIND | linux.MS_REC)
+    _make_read_only(spec.ROOT)
+    (spec.STAGE / "config.json").write_text(json.dumps(spec.oci(image)))
+    spec.INIT_CONFIG.write_text(json.dumps(trace.session(spec.TRACE)))
+
+
+def _make_read_only(folder: Path) -> None:
+    """So that the image is safe even from a guest that has taken over gVisor's kernel."""
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4]))
+        if f"{point}/".startswith(f"{folder}/"):
+            flags = os.statvfs(point).f_flag & _KEPT_FLAGS | linux.MS_NOSUID | linux.MS_NODEV
+            linux.mount("none", point, flags=_MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | flags)
+
+
+def mount_shares() -> int:
+    """Mount the files gate, and return the device on which it must answer."""
+    device = os.open("/dev/fuse", os.O_RDWR)
+    flags = linux.MS_NOSUID | linux.MS_NODEV
+    linux.mount("jupyter-sandbox", spec.SHARES, "fuse", flags, f"fd={device},{_FUSE_OPTIONS}")
+    return device
+
+
+def mount_proc() -> None:
+    """Called by the first process of the pid namespace: runsc looks its children up in /proc."""
+    linux.mount("proc", "/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)

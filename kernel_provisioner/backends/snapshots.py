@@ -1,0 +1,195 @@
+"""The store of snapshots: each is built once, and restored only while all that it loaded is unchanged.
+
+    snapshots/KEY/lock            held while building
+    snapshots/KEY/BUILD/          the backend's files
+    snapshots/KEY/BUILD/manifest  written last; each sandbox holds a shared lock on it
+
+A build that was killed has no manifest. A stale one stays until its last sandbox has ended.
+"""
+
+import fcntl
+import hashlib
+import os
+import platform
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ..errors import SandboxError
+from ..images import stamps
+from ..images.host import HOME, LAYER, USER, Image, within
+from ..link import BadMessage, Link, LinkClosed
+from ..state import locked, private_directory, remove_tree, shipped
+from .base import Backend, Shape
+
+_FORMAT = 1
+_ATTEMPTS = 3  # Builds to try while the environment keeps changing under them.
+_WARM_FACTOR = 5  # Importing heavy packages takes several times a backend's patience.
+_UNUSED = 14 * 24 * 3600  # Seconds after which `gc` drops a snapshot that nothing has restored.
+
+
+class _Manifest(msgspec.Struct):
+    loaded: stamps.Stamps  # Host files that the snapshot holds a copy of, or has open.
+    own: stamps.Stamps  # The snapshot's own files: a damaged snapshot is stale too.
+
+
+class Snapshot:
+    """A finished build, which is kept on the disk for as long as this object's process lives."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file = open(folder / "manifest", "rb")  # noqa: SIM115
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            self._manifest = msgspec.json.decode(self._file.read(), type=_Manifest)
+        except BaseException:
+            self.close()
+            raise
+
+    def is_stale(self) -> bool:
+        return bool(stamps.first_change(self._manifest.own) or stamps.first_change(self._manifest.loaded))
+
+    def discard(self) -> None:
+        """Never restore this one again."""
+        (self.folder / "manifest").unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def ensure(backend: Backend, image: Image, shape: Shape, state: Path) -> Snapshot:
+    """A fresh snapshot. Builds one, or waits for whoever is building it, if there is none."""
+    home = state / "snapshots" / f"{backend.name}-{_key(backend, image, shape)}"
+    if found := _find(home):
+        return found
+    with locked(home / "lock"):
+        for _ in range(_ATTEMPTS):
+            if found := _find(home):
+                return found
+            _drop_builds(home, keep_fresh=True)
+            _build(backend, image, shape, home / f"{time.time_ns():x}")
+        if found := _find(home):
+            return found
+    raise SandboxError("The Python environment keeps changing. Start the kernel once the install has ended.")
+
+
+def collect(state: Path) -> list[Path]:
+    """Remove the snapshots that are stale, unfinished or long unused. Returns their folders."""
+    dropped = []
+    for home in state.glob("snapshots/*"):
+        with suppress(OSError), open(home / "lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            dropped += _drop_builds(home, keep_fresh=time.time() - home.stat().st_mtime < _UNUSED)
+    return dropped
+
+
+def _key(backend: Backend, image: Image, shape: Shape) -> str:
+    with open("/proc/cpuinfo", "rb") as file:
+        first_cpu = file.read(8192).partition(b"\n\n")[0].splitlines()
+    cpu = [line for line in first_cpu if line.startswith((b"model", b"flags", b"Features", b"CPU "))]
+    parts = [_FORMAT, backend.identity(image, shape), image.digest(), shape, cpu, platform.release()]
+    return hashlib.sha256(msgspec.json.encode([*parts, str(shipped("guest"))])).hexdigest()[:24]
+
+
+def _open_fresh(folder: Path) -> Snapshot | None:
+    with suppress(OSError, msgspec.DecodeError):
+        snapshot = Snapshot(folder)
+        if not snapshot.is_stale():
+            return snapshot
+        snapshot.close()
+    return None
+
+
+def _find(home: Path) -> Snapshot | None:
+    for manifest in sorted(home.glob("*/manifest"), reverse=True):
+        if snapshot := _open_fresh(manifest.parent):
+            os.utime(home)
+            return snapshot
+    return None
+
+
+def _drop_builds(home: Path, keep_fresh: bool) -> list[Path]:
+    """Called with the builder's lock held, so a build without a manifest is an abandoned one."""
+    dropped = []
+    for folder in filter(Path.is_dir, list(home.iterdir())):
+        if keep_fresh and (snapshot := _open_fresh(folder)):
+            snapshot.close()
+            continue
+        with suppress(BlockingIOError), open(folder / "manifest", "a") as manifest:
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove_tree(folder)
+            dropped.append(folder)
+    return dropped
+
+
+def kernel_environment(image: Image, shape: Shape) -> dict[str, str]:
+    """The variables that the kernel's process starts with."""
+    folders = [
+        f"{LAYER}/bin",
+        f"{image.prefix}/bin",
+        f"{HOME}/.local/bin",
+        "/usr/local/bin",
+        "/usr/bin",
+        "/bin",
+    ]
+    return {
+        "PATH": ":".join(dict.fromkeys([*folders, "/usr/local/sbin", "/usr/sbin", "/sbin"])),
+        "HOME": HOME,
+        "USER": USER,
+        "LOGNAME": USER,
+        "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh",
+        "LANG": "C.UTF-8",
+        "VIRTUAL_ENV": LAYER,
+        "MPLCONFIGDIR": "/run/kernel/matplotlib",  # Keeps the font cache in the snapshot.
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "PYDEVD_DISABLE_FILE_VALIDATION": "1",
+        **shape.env,
+    }
+
+
+def _build(backend: Backend, image: Image, shape: Shape, folder: Path) -> None:
+    loaded: list[str] = []
+
+    def warm(control: socket.socket) -> None:
+        agent = Link(control)
+        try:
+            agent.send(
+                {
+                    "op": "warm",
+                    "python": f"{LAYER}/bin/python",
+                    "prefix": image.prefix,
+                    "env": kernel_environment(image, shape),
+                    "preload": shape.preload,
+                }
+            )
+            answer = agent.receive(backend.patience * _WARM_FACTOR)
+        except (LinkClosed, BadMessage, TimeoutError) as error:
+            raise SandboxError(f"{backend.title} did not start.") from error
+        if answer.get("event") != "done":
+            raise SandboxError(f"ipykernel did not start in the sandbox: {answer.get('text')}.")
+        loaded.extend(answer["files"])
+
+    began = stamps.now()
+    private_directory(folder)
+    try:
+        backend.build(image, shape, folder, warm)
+        mirrored = (*image.system, *image.environment)
+        agent_files = map(str, shipped("guest").rglob("*.py"))
+        files = stamps.take(
+            [*(name for name in loaded if within(os.path.realpath(name), mirrored)), *agent_files]
+        )
+        if stamps.changed_since(files, began):
+            remove_tree(folder)
+            return
+        own = [str(path) for path in (*folder.glob("*"), *folder.glob("*/*")) if path.is_file()]
+        for name in own:
+            with open(name, "rb") as file:
+                os.fdatasync(file)  # After a power cut, the manifest must not vouch for lost pages.
+        (folder / "draft").write_bytes(msgspec.json.encode(_Manifest(image.stamps | files, stamps.take(own))))
+        (folder / "draft").rename(folder / "manifest")
+    except BaseException:
+        remove_tree(folder)
+        raise

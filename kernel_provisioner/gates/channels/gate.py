@@ -1,0 +1,322 @@
+"""Routes requests to the kernel and its messages back, and answers for it when it cannot."""
+
+import asyncio
+import socket
+from collections import OrderedDict, defaultdict
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from ...errors import GuestFault
+from ...policy import Policy
+from .clients import Clients
+from .kernel import CHANNELS, Kernel
+from .messages import Message, Signer
+from .outputs import GuestMessage
+from .passage import Passage
+from .requests import COMMS, Request, Stop
+
+_REMEMBERED = 4096  # Finished requests that late output can still name as its parent.
+_REPLY_LAG = 1.0  # Seconds that a reply may trail its `idle`, which travels on another stream.
+_MAX_PENDING_NOTES = 20
+_RESUMING = ("continue", "next", "stepIn", "stepOut", "disconnect")
+
+
+class Overseer(Protocol):
+    """What the gate needs of the warden."""
+
+    def refusal(self, request: Request) -> Stop | None:
+        """Why ``request`` may not start now, if it may not."""
+
+    async def begin(self, request: Request) -> None:
+        """``request`` is about to reach the kernel."""
+
+    async def finish(self, request: Request) -> None:
+        """The kernel is done with ``request``, and the client has yet to hear so."""
+
+    def record(self, type: str, fields: dict[str, Any]) -> None: ...
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run ``work``. If it raises, the sandbox ends."""
+
+
+class ChannelsGate:
+    def __init__(self, overseer: Overseer, kernel: Kernel, policy: Policy, signer: Signer) -> None:
+        self.running: dict[Request, asyncio.Event] = {}  # The event is set when the request is over.
+        self.shutdown = asyncio.Event()  # A client has asked the kernel to shut down.
+        self._overseer = overseer
+        self._kernel = kernel
+        self._clients = Clients(signer, self._from_client)
+        self._passage = Passage(policy, overseer.record, self.note)
+        self._lanes: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queued: set[Request] = set()
+        self._sent: OrderedDict[str, Request] = OrderedDict()
+        self._serving: set[asyncio.Task[None]] = set()
+        self._notes: list[str] = []
+        self._info: dict[str, Any] = {}
+        self._count = 0
+        self._debugging = False
+        self._ended: Stop | None = None
+
+    async def open(
+        self, listeners: list[socket.socket], info: Message, banner: str
+    ) -> list[asyncio.Task[None]]:
+        """Start to serve. Returns the tasks that read the guest, each of which ends with its channel."""
+        self._banner = banner
+        self._info = self._with_banner((await self._passage.inert(info))[0].content)
+        await self._clients.listen(listeners)
+        return [self._overseer.spawn(self._read(channel)) for channel in CHANNELS]
+
+    async def end(self, stop: Stop) -> None:
+        """The kernel is gone. Answer what is open with ``stop``, and from now on every new request too."""
+        self._ended = stop
+        self._kernel.close()
+        for request, over in self.running.items():
+            if not over.is_set() or request.stop:
+                request.stop = stop
+            over.set()
+        if self._serving:
+            await asyncio.wait(self._serving)
+
+    async def close(self, patience: float) -> None:
+        await self._clients.close(patience)
+
+    def note(self, text: str) -> None:
+        """Show one line in the running cell, or else in the next one."""
+        if text not in self._notes and len(self._notes) < _MAX_PENDING_NOTES:
+            self._notes.append(text)
+        if shown := [each for each in self.running if each.shows_output and each.busy]:
+            self._show_notes(shown[-1])
+
+    def interrupted(self) -> None:
+        """An interrupt ends each wait for input."""
+        for request in self.running:
+            request.waiting = False
+
+    # From the clients
+
+    def _from_client(self, channel: str, sender: bytes, message: Message) -> None:
+        if channel == "stdin":
+            asked = [each for each in self.running if each.waiting and each.sender == sender]
+            if message.type == "input_reply" and not self._ended:
+                for request in asked:
+                    request.waiting = False
+                self._overseer.spawn(self._send(channel, message))
+        elif message.type.endswith("_request") or message.type in COMMS:
+            request = Request(channel, sender, message)
+            self._queued.add(request)
+            self._start(self._serve(request))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._overseer.spawn(work)
+        self._serving.add(task)
+        task.add_done_callback(self._serving.discard)
+
+    async def _send(self, channel: str, message: Message) -> None:
+        self._passage.observe(message)
+        # The kernel never has a queue to abort: that is done here.
+        calm = {"stop_on_error": False} if message.type == "execute_request" else {}
+        sent = Message(
+            message.header, message.parent, message.metadata, message.content | calm, message.buffers
+        )
+        self._kernel.send(channel, sent)
+
+    async def _serve(self, request: Request) -> None:
+        # The kernel takes comms while a cell awaits, and a control request must never wait for another.
+        if request.is_comm or request.channel == "control":
+            return await self._run(request)
+        async with self._lanes[request.lane]:
+            await self._run(request)
+
+    async def _run(self, request: Request) -> None:
+        self._queued.discard(request)
+        self._heed(request.message)
+        request.stop = self._ended or self._overseer.refusal(request)
+        if request.aborted or request.stop:
+            return self._conclude(request)
+        over = asyncio.Event()
+        if not request.is_comm:  # Comms have no reply, and not always a status: they run once they are busy.
+            self.running[request] = over
+        if request.executes or request.is_comm:
+            self._passage.renew()
+        await self._overseer.begin(request)
+        if self._ended or request.stop:
+            request.stop = self._ended or request.stop
+            over.set()
+        else:
+            self._sent[request.message.id] = request
+            self._forget_old()
+            await self._send(request.channel, request.message)
+        if not request.is_comm:
+            await self._see_through(request)
+
+    async def _see_through(self, request: Request) -> None:
+        await self.running[request].wait()
+        await self._overseer.finish(request)
+        del self.running[request]
+        self._conclude(request)
+
+    def _heed(self, message: Message) -> None:
+        if message.type == "shutdown_request":
+            self.shutdown.set()
+        elif message.type == "interrupt_request":
+            self.interrupted()
+        elif message.type == "debug_request":
+            command = message.content.get("command")
+            self._debugging = command == "attach" or (self._debugging and command != "disconnect")
+            if command in _RESUMING:
+                self._pause(False)
+
+    def _pause(self, paused: bool) -> None:
+        for request in self.running:
+            if request.channel == "shell":
+                request.waiting = paused
+
+    def _forget_old(self) -> None:
+        while len(self._sent) > _REMEMBERED:
+            name, request = self._sent.popitem(last=False)
+            if request in self.running:
+                self._sent[name] = request
+                return
+
+    # From the guest
+
+    async def _read(self, channel: str) -> None:
+        async for message in self._kernel.messages(channel):
+            parent = message.parent.get("msg_id")
+            request = self._sent.get(parent) if isinstance(parent, str) else None
+            if self._ended:
+                return
+            if channel == "iopub":
+                await self._published(message, request)
+            elif request and channel == "stdin":
+                await self._prompted(message, request)
+            elif request and request.expects(channel, message):
+                await self._replied(message, request)
+
+    async def _published(self, message: Message, request: Request | None) -> None:
+        if message.type == "status":
+            return self._status(message.content.get("execution_state"), request) if request else None
+        if message.type == "iopub_welcome":
+            return
+        if message.type == "debug_event" and self._debugging:
+            if (event := message.content.get("event")) in ("stopped", "continued"):
+                self._pause(event == "stopped")
+        elif message.type == "execute_input" and isinstance(
+            count := message.content.get("execution_count"), int
+        ):
+            self._count = count
+        if passed := self._passage.bounded(message):
+            for each in await self._passage.inert(passed):
+                if request and request.stop and request in self.running and each.msg_type == "error":
+                    request.traceback = each.content.get("traceback", [])  # Ours takes its place.
+                else:
+                    self._clients.publish(self._rebuilt(each, request))
+        self._passage.report_cut(message)
+        if message.type == "execute_input" and request and request.shows_output:
+            self._show_notes(request)
+
+    def _status(self, state: object, request: Request) -> None:
+        if state == "busy" and not request.busy:
+            self._announce(request)
+            if request.is_comm:
+                self.running[request] = asyncio.Event()
+                self._start(self._see_through(request))
+        elif state == "idle" and request in self.running and not request.idle:
+            request.idle = True
+            if request.reply or request.is_comm:
+                self.running[request].set()
+            else:  # A handler that fails sends no reply.
+                asyncio.get_running_loop().call_later(_REPLY_LAG, self.running[request].set)
+
+    async def _prompted(self, message: Message, request: Request) -> None:
+        allowed = request.is_comm or request.message.content.get("allow_stdin")
+        if message.type == "input_request" and allowed and request in self.running and not request.waiting:
+            request.waiting = True
+            for each in await self._passage.inert(message):
+                self._clients.send("stdin", request.sender, self._rebuilt(each, request, routed=True))
+
+    async def _replied(self, message: Message, request: Request) -> None:
+        if message.cut:
+            raise GuestFault(f"The kernel's {message.type} is too large.")
+        for each in (await self._passage.inert(message))[:1]:
+            request.reply = self._rebuilt(each, request, routed=True)
+        if request.reply and message.type == "kernel_info_reply":
+            request.reply.content = self._with_banner(request.reply.content)
+        # A cell's reply waits for the gates, so that its notes and records are complete by then.
+        if not (request.stop or request.executes) or request not in self.running:
+            self._answer(request)
+        if request.idle and request in self.running:
+            self.running[request].set()
+
+    def _with_banner(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {"banner": f"{self._banner}\n{info.get('banner', '')}"}
+
+    def _rebuilt(self, given: GuestMessage, request: Request | None, routed: bool = False) -> Message:
+        message = self._clients.compose(
+            given.msg_type, given.content, request.message.header if request else {}
+        )
+        message.metadata, message.buffers = given.metadata, given.buffers
+        message.routing = request.message.routing if request and routed else []
+        return message
+
+    # In the kernel's name
+
+    def _publish(self, request: Request, msg_type: str, **content: Any) -> None:
+        self._clients.publish(self._clients.compose(msg_type, content, request.message.header))
+
+    def _announce(self, request: Request) -> None:
+        if not request.busy:
+            request.busy = True
+            self._publish(request, "status", execution_state="busy")
+
+    def _show_notes(self, request: Request) -> None:
+        if self._notes:
+            text = "".join(f"[sandbox] {_printable(note)}\n" for note in self._notes)
+            self._notes.clear()
+            self._publish(request, "stream", name="stderr", text=text)
+
+    def _answer(self, request: Request, content: dict[str, Any] | None = None) -> None:
+        if content is not None:
+            request.reply = self._clients.compose(request.reply_type, content, request.message.header)
+            request.reply.routing = request.message.routing
+        if request.reply and not request.answered and not request.is_comm:
+            request.answered = True
+            self._clients.send(request.channel, request.sender, request.reply)
+            request.reply = Message(
+                request.reply.header, content={"status": request.reply.content.get("status")}
+            )
+
+    def _conclude(self, request: Request) -> None:
+        self._announce(request)
+        stop, content = request.stop, request.message.content
+        if request.aborted:
+            self._answer(request, {"status": "aborted"})
+        elif stop and request.message.type == "kernel_info_request":
+            self._answer(request, self._info)
+        elif stop and request.message.type == "shutdown_request":
+            self._answer(request, {"status": "ok", "restart": bool(content.get("restart"))})
+        elif stop:
+            traceback = [*request.traceback[:-1], f"\x1b[31m{stop.name}\x1b[0m: {_printable(stop.text)}"]
+            error = {"ename": stop.name, "evalue": _printable(stop.text), "traceback": traceback}
+            if request.shows_output:
+                self._show_notes(request)
+            if request.executes or request.is_comm:
+                self._publish(request, "error", **error)
+            count = {"execution_count": self._count} if request.executes else {}
+            self._answer(request, {"status": "error", **count, **error})
+        else:
+            self._answer(request)
+        self._publish(request, "status", execution_state="idle")
+        failed = request.executes and request.reply and request.reply.content.get("status") == "error"
+        if failed and not content.get("silent"):
+            asked = content.get("stop_on_error", True)
+            for queued in self._queued:
+                if queued.executes and queued.lane == request.lane:
+                    queued.aborted |= bool(asked or (stop and stop.name == "TaskTimeout"))
+        # Only its header is of use now.
+        request.message = Message(request.message.header, routing=request.message.routing)
+
+
+def _printable(text: str) -> str:
+    """Notes and errors quote names that the guest chose."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:2000])

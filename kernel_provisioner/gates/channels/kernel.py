@@ -1,0 +1,92 @@
+"""The four streams to the kernel in the guest."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+
+from ...errors import GuestFault
+from . import zmtp
+from .messages import Malformed, Message, Signer
+
+CHANNELS = ("shell", "control", "stdin", "iopub")
+LARGE = 256 << 10  # A message above this many bytes is worked on off the event loop.
+
+_CHUNK = 256 << 10
+_MAX_BACKLOG = 256 << 20  # Bytes from clients that a guest may leave unread on one channel.
+_IDENTITY = b"gate"  # The same on shell and stdin, which is how the kernel finds where to ask for input.
+_UNSIGNED = Signer()
+
+
+class Kernel:
+    """Get one from ``accept``."""
+
+    def __init__(self) -> None:
+        self._readers: dict[str, asyncio.StreamReader] = {}
+        self._writers: dict[str, asyncio.StreamWriter] = {}
+        self._decoders = {channel: zmtp.Decoder() for channel in CHANNELS}
+
+    @classmethod
+    async def accept(cls, listeners: Mapping[str, socket.socket]) -> "Kernel":
+        """Wait for the agent to dial each channel, and until the kernel is sure to publish to us."""
+        kernel, loop = cls(), asyncio.get_running_loop()
+        for channel in CHANNELS:
+            connection, _ = await loop.sock_accept(listeners[channel])
+            reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_CHUNK)
+            kernel._readers[channel], kernel._writers[channel] = reader, writer
+            writer.write(zmtp.hello(b"SUB") if channel == "iopub" else zmtp.hello(b"DEALER", _IDENTITY))
+        for channel in CHANNELS:
+            while kernel._decoders[channel].identity is None:
+                if await kernel._read(channel) is None:
+                    raise GuestFault("The kernel closed its channels as it started.")
+        kernel._writers["iopub"].write(zmtp.encode([b"\x01"]))
+        return kernel
+
+    async def introduce(self) -> Message:
+        """The kernel's reply to ``kernel_info_request``, asked until its status shows on iopub too."""
+        published = asyncio.ensure_future(anext(self.messages("iopub"), None))
+        try:
+            for attempt in range(1, 1000):
+                header = {"msg_id": f"gate-{attempt}", "msg_type": "kernel_info_request", "version": "5.3"}
+                self.send("shell", Message(header | {"session": "gate", "username": "gate"}))
+                if (reply := await anext(self.messages("shell"), None)) is None:
+                    break
+                if (await asyncio.wait([published], timeout=0.01 * attempt))[0] and published.result():
+                    return reply
+        finally:
+            published.cancel()
+        raise GuestFault("The kernel did not answer as it started.")
+
+    def send(self, channel: str, message: Message) -> None:
+        writer = self._writers[channel]
+        if writer.transport.get_write_buffer_size() > _MAX_BACKLOG:
+            raise GuestFault("The kernel does not read its requests.")
+        if not writer.is_closing():
+            writer.write(zmtp.encode(_UNSIGNED.pack(message)))
+
+    async def messages(self, channel: str) -> AsyncIterator[Message]:
+        """Each message of one channel, until it closes. Nothing is read ahead, so a flood slows the guest."""
+        while (arrived := await self._read(channel)) is not None:
+            for frames in arrived:
+                try:
+                    if frames.size > LARGE:
+                        yield await asyncio.to_thread(_UNSIGNED.unpack, frames)
+                    else:
+                        yield _UNSIGNED.unpack(frames)
+                except Malformed as error:
+                    raise GuestFault(f"The kernel sent a malformed message on {channel}: {error}.") from error
+            if len(arrived) > 16:
+                await asyncio.sleep(0)  # A read that need not wait would let a flood keep the loop.
+
+    async def _read(self, channel: str) -> list[zmtp.Frames] | None:
+        with suppress(ConnectionError):
+            if data := await self._readers[channel].read(_CHUNK):
+                try:
+                    return list(self._decoders[channel].feed(data))
+                except zmtp.ProtocolError as error:
+                    raise GuestFault(f"The kernel's {channel} channel is broken: {error}.") from error
+        return None
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.transport.abort()

@@ -1,0 +1,149 @@
+"""The kernel provisioner: what Jupyter's kernel managers talk to."""
+
+import os
+import signal
+from typing import Any
+
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+from traitlets import Any as AnyTrait
+from traitlets.config import LoggingConfigurable
+
+from .errors import SandboxError
+from .policy import SETTINGS
+from .supervisor.client import Lease
+from .supervisor.endpoints import PORT_NAMES, Endpoints
+from .supervisor.launch import describe, working_folder
+
+# The manager looks every 0.1 s for a kernel that it has asked to go. Waiting here lets it see that at once.
+_EXIT_PATIENCE = 0.5
+
+# One trait for each setting. They take any value, because the policy checks them all in one place.
+_Settings: Any = type(
+    "_Settings",
+    (LoggingConfigurable,),
+    {name: AnyTrait(None, help=each.help).tag(config=True) for name, each in SETTINGS.items()},
+)
+
+
+class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc]
+    """Runs a kernel in a sandbox. Each setting is a trait: ``c.SandboxProvisioner.cell_timeout = "5m"``.
+
+    It keeps no time and moves no message: a synchronous manager runs no event loop between its calls.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        # The factory passes the kernelspec's settings here, where they would hide the traitlets' layer.
+        own = {
+            name: kwargs[name] for name in ("kernel_id", "kernel_spec", "parent", "config") if name in kwargs
+        }
+        super().__init__(**own)
+        self._kernelspec_settings = {name: value for name, value in kwargs.items() if name not in own}
+        self._lease: Lease | None = None
+        self._endpoints: Endpoints | None = None
+        self._launched = self._leaving = False
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        kwargs = await super().pre_launch(**kwargs)
+        return kwargs | {"cmd": []}  # Nothing that the kernelspec names is run on the host.
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        """Start the sandbox. Nobody calls ``cleanup`` after a failed first start, so that leaves nothing."""
+        manager: Any = self.parent
+        restarting = self._lease is not None
+        try:
+            state, order, claim = describe(
+                str(self.kernel_id),
+                working_folder(kwargs.get("cwd")),
+                {**os.environ, **kwargs["env"]},
+                key=manager.session.key,
+                signature_scheme=manager.session.signature_scheme,
+                traitlets=self._traitlets(),
+                kernelspec=self._kernelspec_settings,
+                kernelspec_env=self.kernel_spec.env,
+            )
+            endpoints = self._bind(manager)
+            if self._lease:
+                await self._lease.poll()
+            if self._lease is None or self._lease.broken:
+                self._close_lease()
+                self._lease = await Lease.open(state)
+            await self._lease.launch(order, claim, endpoints.listeners)
+        except BaseException as error:
+            # After a failed restart the lease stays, and scratch space with it, for the next try.
+            if not (restarting and isinstance(error, SandboxError)):
+                manager.cleanup_connection_file()
+                manager.cleanup_ipc_files()
+                await self.cleanup()
+            raise
+        self._launched, self._leaving = True, False
+        info: KernelConnectionInfo = manager.get_connection_info()
+        self.connection_info = info
+        return info
+
+    def _traitlets(self) -> dict[str, Any]:
+        """With the names that match no trait, which traitlets only warns of: a misspelt limit is no limit."""
+        return dict(self.config.get("SandboxProvisioner", {})) | {
+            name: getattr(self, name) for name in SETTINGS
+        }
+
+    def _bind(self, manager: Any) -> Endpoints:
+        if getattr(manager, "curve_publickey", None):
+            raise SandboxError('Sandboxed Python does not speak CurveZMQ. Use transport = "ipc" instead.')
+        ports = {name: getattr(manager, name) for name in PORT_NAMES}
+        # At a restart the manager may ask for new ports, and it has deleted the files of ipc sockets.
+        if self._endpoints is None or self._endpoints.ports != ports or manager.transport != "tcp":
+            self._close_endpoints()
+            self._endpoints = Endpoints(manager.transport, manager.ip, ports)
+            for name, port in self._endpoints.ports.items():
+                setattr(manager, name, port)
+        manager.write_connection_file()
+        return self._endpoints
+
+    async def poll(self) -> int | None:
+        if self._lease is None or not self._launched:
+            return 0
+        return await self._lease.poll(_EXIT_PATIENCE if self._leaving else 0)
+
+    async def wait(self) -> int | None:
+        status: int | None = 0
+        while self._lease and self._launched and (status := await self._lease.poll(_EXIT_PATIENCE)) is None:
+            pass
+        self._launched = False
+        return status
+
+    async def send_signal(self, signum: int) -> None:
+        if self._lease:
+            self._lease.signal(signum)
+
+    async def kill(self, restart: bool = False) -> None:
+        self._leaving = True
+        await self.send_signal(signal.SIGKILL)
+
+    async def terminate(self, restart: bool = False) -> None:
+        self._leaving = True
+        await self.send_signal(signal.SIGTERM)
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        self._leaving = True
+
+    async def cleanup(self, restart: bool = False) -> None:
+        """May be called twice."""
+        if not restart:
+            self._launched = False
+            self._close_lease()
+            self._close_endpoints()
+
+    def _close_lease(self) -> None:
+        if self._lease:
+            self._lease.close()
+            self._lease = None
+
+    def _close_endpoints(self) -> None:
+        if self._endpoints:
+            self._endpoints.close()
+            self._endpoints = None

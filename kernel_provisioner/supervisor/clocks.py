@@ -1,0 +1,157 @@
+"""The three time limits, as state machines. No I/O: the time and the CPU's use are passed in.
+
+- A request that has run for ``cell_timeout`` is interrupted. If it runs on for ``GRACE``, the sandbox goes.
+- A *task* is code that follows other code with no pause over ``task_gap``. When its running time reaches
+  ``task_timeout``, what runs is stopped in the same way, and new code is refused until such a pause.
+- CPU that no running request accounts for counts as running time of the task, above ``IDLE_CPU``.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ..gates.channels.requests import Request, Stop, ticking
+from ..policy import Policy, show_duration
+
+GRACE = 4.0
+IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
+_BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they take longer.
+_WARNING = 300.0  # Seconds before the end of the lifetime, or a tenth of a short one.
+
+SURVIVED = "The kernel's variables survived."
+LOST = "The sandbox was destroyed, and its variables are lost."
+
+
+@dataclass(frozen=True)
+class Trip:
+    """A limit has been reached. With a ``request``, interrupt that one; without, destroy the sandbox."""
+
+    setting: str
+    value: float
+    stop: Stop
+    request: Request | None = None
+
+
+class Clocks:
+    def __init__(self, policy: Policy, cpus: int, now: float, cpu_seconds: float) -> None:
+        self.cpu = 0.0  # Cores in use, over the last sample.
+        self.task_used = 0.0
+        self.task_timeout = policy.task_timeout
+        self._policy = policy
+        self._cpus = cpus
+        self._now = self._active = now
+        self._over_since: float | None = None
+        self._stopped: dict[Request, tuple[float, Trip]] = {}
+        self._sample = now, cpu_seconds
+        self._counted = 0.0  # Running time since the last sample of the CPU.
+
+    def refusal(self) -> Stop | None:
+        """Why no new code may start, if none may."""
+        return None if self._over_since is None else self._task_trip(SURVIVED).stop
+
+    def extend_task(self, seconds: float) -> None:
+        if self.task_timeout is not None:
+            self.task_timeout += seconds
+            self._over_since = None
+
+    def advance(self, now: float, running: Collection[Request]) -> list[Trip]:
+        """Count the time since the last call, during which ``running`` ran."""
+        passed, self._now = now - self._now, now
+        timed = ticking(running)
+        for request in timed:
+            request.elapsed += passed
+        if any(map(_in_task, timed)):
+            self.task_used += passed
+            self._counted += passed
+        if any(map(_in_task, running)):
+            self._active = now
+        elif now - self._active > self._policy.task_gap:
+            self.task_used, self._over_since, self.task_timeout = 0.0, None, self._policy.task_timeout
+        return self._trips(running)
+
+    def charge(self, now: float, cpu_seconds: float) -> list[Trip]:
+        """Take a sample of the sandbox's CPU time. The host cannot tell who used it, only when."""
+        (then, before), self._sample = self._sample, (now, cpu_seconds)
+        self.cpu = max(0.0, cpu_seconds - before) / (now - then)
+        excess = cpu_seconds - before - self._counted * self._cpus - (now - then) * IDLE_CPU
+        self._counted = 0.0
+        if excess <= 0:
+            return []
+        self.task_used += excess
+        self._active = now
+        if self._over_since is not None and then - self._over_since >= GRACE - 1:
+            return [self._task_trip(f"Code ran on in the background. {LOST}")]
+        return []
+
+    def _trips(self, running: Collection[Request]) -> list[Trip]:
+        self._stopped = {each: how for each, how in self._stopped.items() if each in running}
+        for since, trip in self._stopped.values():
+            if self._now - since >= GRACE:
+                text = trip.stop.text.replace(SURVIVED, f"It did not stop when it was interrupted. {LOST}")
+                return [Trip(trip.setting, trip.value, Stop(trip.stop.name, text))]
+        if self._over_since is None and self.task_timeout is not None and self.task_used >= self.task_timeout:
+            self._over_since = self._now
+        trips = []
+        for request in running:
+            if request not in self._stopped and (due := self._due(request)):
+                self._stopped[request] = self._now, due
+                trips.append(due)
+        return trips
+
+    def _due(self, request: Request) -> Trip | None:
+        if self._over_since is not None and _in_task(request):
+            return self._task_trip(SURVIVED, request)
+        if (limit := self._policy.cell_timeout) is None or request.elapsed < limit + request.extra:
+            return None
+        limit += request.extra
+        text = (
+            f"The cell ran for longer than its limit of {show_duration(limit)}. {SURVIVED} "
+            "Raise `cell_timeout` to allow more time."
+        )
+        return Trip("cell_timeout", limit, Stop("CellTimeout", text), request)
+
+    def _task_trip(self, fate: str, request: Request | None = None) -> Trip:
+        limit = self.task_timeout or 0.0
+        text = (
+            f"This run of cells used up its limit of {show_duration(limit)}. {fate} Cells run again after a "
+            f"pause of {show_duration(self._policy.task_gap)} or a restart. Raise `task_timeout` to allow "
+            "more time."
+        )
+        return Trip("task_timeout", limit, Stop("TaskTimeout", text), request)
+
+
+def _in_task(request: Request) -> bool:
+    return request.executes or request.is_comm or request.elapsed > _BRIEF
+
+
+class Lifetime:
+    """Takes a clock that runs on while the machine sleeps."""
+
+    def __init__(self, limit: float | None, now: float) -> None:
+        self.limit = limit
+        self._began = now
+        self._warned_of: float | None = None
+
+    def left(self, now: float) -> float | None:
+        return None if self.limit is None else max(0.0, self._began + self.limit - now)
+
+    def warning(self, now: float) -> str | None:
+        """The text of the warning, once, when it is due."""
+        left = self.left(now)
+        if self.limit is None or not left or left > min(_WARNING, self.limit / 10 + 1):
+            return None
+        if self._warned_of == self.limit:
+            return None
+        self._warned_of = self.limit
+        return (
+            f"This sandbox reaches its lifetime ({show_duration(self.limit)}) in "
+            f"{show_duration(max(1, round(left)))}, and its variables are then lost. Save what you need."
+        )
+
+    def trip(self, now: float) -> Trip | None:
+        if self.limit is None or self.left(now):
+            return None
+        text = (
+            f"The sandbox reached its lifetime of {show_duration(self.limit)}. {LOST} Restart the kernel to "
+            "go on, or raise `lifetime`."
+        )
+        return Trip("lifetime", self.limit, Stop("SandboxExpired", text))

@@ -1,0 +1,158 @@
+"""A warden's own socket, where a person looks at a sandbox or changes it. No guest can reach it."""
+
+import asyncio
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import link
+from ..errors import SandboxError
+from ..link import Link, Message
+from ..policy import check_ceiling
+from ..policy.hosts import parse_rule
+from .peer import Peer
+from .sandbox import Sandbox
+from .watch import Ending, Watch, lost, wall
+
+_PATIENCE = 10.0  # Seconds for a gate to change its rules.
+_GLANCE = 0.25  # Seconds to wait for a busy files gate's figure, before giving its last one.
+
+
+class Desk:
+    """Answers one request on each connection."""
+
+    def __init__(self, path: Path, sandbox: Sandbox, end: Callable[[Ending], None]) -> None:
+        self.watch: Watch | None = None
+        self._path = path
+        self._sandbox = sandbox
+        self._end = end
+        self._disk = 0
+        self._allowed: list[str] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listener = link.listen(path)
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        self._listener.close()
+        self._path.unlink(missing_ok=True)
+
+    def _accept(self) -> None:
+        def on_request(request: Message) -> None:
+            task = asyncio.create_task(self._answer(peer, request))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        peer = Peer("caller", Link(self._listener.accept()[0]), on_request, lambda _: None)
+
+    async def _answer(self, peer: Peer, request: Message) -> None:
+        op, watch = request.get("op"), self.watch
+        try:
+            if op == "status":
+                answer = await self._status()
+            elif op == "kill":
+                self._end(lost("killed", "Someone stopped this sandbox.", orderly=True))
+                answer = {}
+            elif watch is None or watch.ended:
+                raise SandboxError("That sandbox has ended. Restart its kernel.")
+            elif op in ("allow", "revoke"):
+                answer = await self._egress(watch, op, str(request.get("host")))
+            elif op == "undone":
+                watch.record("policy", {"action": "undo", "detail": str(request.get("detail"))[:1000]})
+                answer = {}
+            elif op == "extend":
+                answer = self._extend(watch, str(request.get("setting")), request.get("seconds"))
+            else:
+                raise SandboxError(f"This kernel's warden does not know {op!r}. Restart the kernel.")
+            peer.send({"event": "done", **answer})
+        except SandboxError as error:
+            peer.send({"event": "failed", "text": str(error)})
+
+    async def _status(self) -> dict[str, Any]:
+        sandbox, watch = self._sandbox, self.watch
+        ended = watch and watch.ended
+        memory, cpu_seconds = (0, 0.0) if ended else sandbox.cgroup.usage()
+        status = {
+            "id": None,
+            "state": "pooled",
+            "isolation": sandbox.backend.name,
+            "project": None,
+            "pid": os.getpid(),
+            "memory": memory,
+            "cpu_seconds": cpu_seconds,
+        }
+        if watch is None:
+            return status
+        with suppress(SandboxError):
+            self._disk = (await sandbox.files.ask({"op": "usage"}, _GLANCE))["disk"]
+        policy, cells = watch.policy, [each for each in watch.gate.running if each.cell]
+        limit = policy.cell_timeout
+        return status | {
+            "id": watch.claim.id,
+            "state": "ended" if ended else "busy" if cells else "idle",
+            "reason": ended and ended.reason,
+            "project": watch.claim.project,
+            "project_mode": policy.project_mode,
+            "notebook": watch.claim.notebook,
+            "profile": policy.profile,
+            "started": watch.started,
+            "cell": watch.journal.cell,
+            "memory_limit": policy.memory,
+            "cpu": 0.0 if ended else round(watch.clocks.cpu, 3),
+            "cpu_limit": policy.cpus or sandbox.shape.cpus,
+            "processes": 0 if ended else await self._processes(),
+            "processes_limit": policy.processes,
+            "disk": self._disk,
+            "disk_limit": policy.disk,
+            "time_left": watch.lifetime.left(wall()),
+            "task_left": watch.clocks.task_timeout
+            and max(0, watch.clocks.task_timeout - watch.clocks.task_used),
+            "cell_left": max(0, limit + cells[-1].extra - cells[-1].elapsed) if cells and limit else None,
+            "allow_hosts": list(policy.allow_hosts) if self._allowed is None else self._allowed,
+            "ceilings": watch.claim.ceilings,
+            "weaker": list(sandbox.cgroup.weaker.values()),
+        }
+
+    async def _processes(self) -> int | None:
+        """By the guest's own count."""
+        with suppress(SandboxError):
+            count = (await self._sandbox.agent.ask({"op": "count"}, _GLANCE)).get("count")
+            return count if type(count) is int else None
+        return None
+
+    async def _egress(self, watch: Watch, op: str, host: str) -> dict[str, Any]:
+        rule = str(parse_rule(host))
+        if op == "allow":
+            check_ceiling(watch.claim.ceilings, "allow_hosts", rule)
+        answer = await self._sandbox.network.ask({"op": op, "host": rule}, _PATIENCE)
+        watch.record("policy", {"action": op, "host": rule})
+        self._allowed = answer["allow_hosts"]
+        return answer | {"id": watch.claim.id}
+
+    def _extend(self, watch: Watch, setting: str, seconds: object) -> dict[str, Any]:
+        """Give the running cell, the task or the whole sandbox more time."""
+        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+            raise SandboxError("The time to add must be a positive number of seconds.")
+        ceilings, clocks = watch.claim.ceilings, watch.clocks
+        if setting == "lifetime":
+            if watch.lifetime.limit is not None:
+                check_ceiling(ceilings, setting, watch.lifetime.limit + seconds)
+                watch.lifetime.limit += seconds
+        elif setting == "cell_timeout":
+            cells = [each for each in watch.gate.running if each.cell and not each.stop]
+            if not cells:
+                raise SandboxError("No cell is running.")
+            if (limit := watch.policy.cell_timeout) is not None:
+                check_ceiling(ceilings, setting, limit + cells[-1].extra + seconds)
+            cells[-1].extra += seconds
+        elif setting == "task_timeout":
+            if clocks.task_timeout is not None:
+                check_ceiling(ceilings, setting, clocks.task_timeout + seconds)
+            clocks.extend_task(seconds)
+        else:
+            raise SandboxError("Only cell_timeout, task_timeout and lifetime can be extended.")
+        watch.record("policy", {"action": "extend", "limit": setting, "detail": f"{setting} +{seconds:g}s"})
+        return {}

@@ -1,0 +1,240 @@
+"""One sandbox's parts, put together and taken apart: cgroup, machine, gates and agent."""
+
+import asyncio
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import link, linux
+from ..backends import choice, snapshots
+from ..backends.base import Backend, Port, Shape, Share
+from ..backends.cgroups import Cgroup
+from ..errors import SandboxError
+from ..gates import files, network
+from ..gates.channels.kernel import CHANNELS, Kernel
+from ..gates.channels.messages import Message as KernelMessage
+from ..gates.channels.outputs import guest_environment
+from ..images import host
+from ..link import Link, Message
+from ..policy import Policy, refusal
+from ..state import private_directory
+from .orders import Claim, Order, variables
+from .peer import Peer
+
+_MAX_AGENT_MESSAGE = 512 << 10  # Holds the longest command line that an agent reports.
+# The cgroup's limit on tasks is a backstop, and reaching it kills gVisor. The runtime needs threads of its
+# own and a few for each of the guest's, which get a clean EAGAIN at the lower limit inside.
+_HOST_TASKS, _HOST_TASKS_EACH = 256, 4
+_DEATH = 1.0  # Seconds for a killed machine to go, after which a gate is taken to be holding it up.
+_FLUSH = 5.0  # Seconds for a gate, or an orderly guest, to write out what it holds.
+
+
+def plan(order: Order, state: Path) -> tuple[host.Image, Shape, Backend, str | None]:
+    """What an order comes to on this machine, with a note if the choice of backend needs one."""
+    image = host.load(order.python, order.home, state)
+    preload = image.preload if order.preload is None else tuple(order.preload)
+    shape = Shape(order.cpus, order.memory, preload, order.env, tuple(order.programs))
+    return image, shape, *choice.choose(order.isolation, state, image, shape)
+
+
+class Sandbox:
+    """``launch`` forks, so it comes before the event loop. The rest runs on the loop."""
+
+    agent: Peer
+    files: Peer
+    network: Peer
+    kernel: Kernel
+    info: KernelMessage
+
+    def __init__(self, order: Order, state: Path, folder: Path, cgroup: Cgroup) -> None:
+        self.order = order
+        self.cgroup = cgroup
+        self.gates: list[Peer] = []  # With the backend's monitor, which speaks the gates' protocol too.
+        self.growth = 0
+        self._state = state
+        self._folder = folder
+        self._gate_pids: list[int] = []
+        self._ports: dict[str, socket.socket] = {}
+        self._links: dict[str, Link] = {}
+        self.image, self.shape, self.backend, self.note = plan(order, state)
+        self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, state)
+
+    def launch(self) -> None:
+        private_directory(Port.SHELL.path(self._folder).parent)
+        for name in (*CHANNELS, "network"):
+            self._ports[name] = link.listen(Port[name.upper()].path(self._folder))
+            self._ports[name].setblocking(False)
+        self.machine = self.backend.restore(
+            self.image, self.shape, self.snapshot.folder, self._folder, self.cgroup.enter
+        )
+        self._died = os.pidfd_open(self.machine.pid)
+        self._fork_gate("files gate", files.run)
+        try:
+            attach, descriptor = self.machine.files()
+        except SandboxError as error:
+            raise SandboxError(f"{error} {self.machine.diagnosis()}") from error
+        self._links["files gate"].send(attach, [descriptor])
+        os.close(descriptor)
+        self._fork_gate("network gate", network.run)
+        with self._ports.pop("network") as listener:
+            self._links["network gate"].send({"op": "attach", "kind": "listener"}, [listener.fileno()])
+        for name, each in self._links.items():
+            try:
+                answer = each.receive(self.backend.patience)
+            except (link.LinkClosed, TimeoutError):
+                answer = {}
+            if answer.get("event") != "done":
+                raise SandboxError(f"The {name} did not start. {answer.get('text', '')}")
+        self._control = self.machine.connect()
+
+    def _fork_gate(self, name: str, run: Callable[[Link], None]) -> None:
+        self._links[name], theirs = Link.pair()
+
+        def main() -> None:
+            self.cgroup.enter()
+            run(theirs)
+
+        self._gate_pids.append(linux.fork(name.replace(" ", "-"), main, [theirs.fileno()]))
+        theirs.close()
+
+    async def resume(
+        self, on_event: Callable[[str, Message], None], on_end: Callable[[SandboxError], None]
+    ) -> None:
+        """Wake the restored guest. ``on_event`` gets the source of each event: ``host`` or ``guest``."""
+        if self.machine.monitor:
+            self._links["command trace"] = self.machine.monitor
+        self.gates = [
+            Peer(name, each, partial(on_event, "host"), on_end) for name, each in self._links.items()
+        ]
+        self.files, self.network = self.gates[:2]
+        self.agent = Peer(
+            "guest", Link(self._control, _MAX_AGENT_MESSAGE), partial(on_event, "guest"), on_end
+        )
+        self.dead = asyncio.Event()
+        asyncio.get_running_loop().add_reader(self._died, self._machine_died, on_end)
+        await self.agent.ask({"op": "resume", **_freshness()}, self.backend.patience)
+        await self._accept_kernel()
+
+    def _machine_died(self, on_end: Callable[[SandboxError], None]) -> None:
+        asyncio.get_running_loop().remove_reader(self._died)
+        self.dead.set()
+        on_end(SandboxError(f"{self.backend.title} has ended."))
+
+    async def _accept_kernel(self) -> None:
+        try:
+            async with asyncio.timeout(self.backend.patience):
+                self.kernel = await Kernel.accept(self._ports)
+                self.info = await self.kernel.introduce()
+        except TimeoutError:
+            raise SandboxError("The kernel in the sandbox does not answer.") from None
+
+    async def claim(self, claim: Claim, policy: Policy) -> list[str]:
+        """Put the limits in force and share the project. Returns notes for the first cell."""
+        tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
+        self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
+        scratch, for_machine = self.machine.attach_scratch(
+            private_directory(Path(claim.scratch)), policy.disk
+        )
+        shared, notes = self._shares(claim, policy)
+        shares = [{"name": str(number), **vars(each)} for number, each in enumerate([*shared, *scratch])]
+        self.growth = claim.carried.get("growth", 0)
+        common = {"op": "claim", "id": claim.id, "policy": claim.policy}
+        for_files = {
+            "shares": shares,
+            "environments": self.image.prefixes,
+            "undo": str(self._state / "undo" / claim.id),
+            "state": str(self._state),
+            "growth": self.growth,
+        }
+        for_network = {
+            "environ": claim.environ,
+            "home": self.order.home,
+            "python": self.order.python,
+            "shared": [each.path for each in shared],
+        }
+        _, egress = await asyncio.gather(
+            self.files.ask(common | for_files, self.backend.patience),
+            self.network.ask(common | for_network, self.backend.patience),
+        )
+        session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
+        env = session | guest_environment(policy.outputs) | variables(policy, claim.environ) | egress["env"]
+        for_agent: dict[str, Any] = {
+            "op": "claim",
+            "shares": [(each["name"], each["target"]) for each in shares],
+            "image_paths": self.image.environment,
+            "machine": for_machine | _freshness(),
+            "network": egress["guest"],
+            "cwd": claim.cwd,
+            "env": env | {"PWD": claim.cwd},
+            "umask": claim.umask,
+            "processes": policy.processes,
+        }
+        if (await self.agent.ask(for_agent, self.backend.patience)).get("cold"):
+            self.kernel.close()
+            await self._accept_kernel()
+        while self._ports:
+            self._ports.popitem()[1].close()
+        return notes
+
+    def _shares(self, claim: Claim, policy: Policy) -> tuple[list[Share], list[str]]:
+        shares, notes = [], []
+        if claim.project:
+            shares.append(Share(claim.project, claim.project, "project", policy.project_mode == "rw"))
+        further = list(policy.mounts)
+        for source in self.image.editable:
+            home = Path(self.order.home)
+            if reason := refusal(Path(source), home=home, state=self._state, environ=claim.environ):
+                notes.append(f"{source} is on this Python's path, but is not shared: {reason}.")
+            elif os.path.exists(source):
+                further.append(source)
+        for target in host.outermost(further):
+            if not (claim.project and host.within(target, [claim.project])):
+                shares.append(Share(os.path.realpath(target), target, "mount", False))
+        return shares, notes
+
+    async def destroy(self, orderly: bool) -> None:
+        """End the guest, and then the gates, whose last records still arrive."""
+        if orderly and self.machine.monitor is None:  # Its scratch disk is its own to write out.
+            with suppress(SandboxError):
+                await self.agent.ask({"op": "close"}, _FLUSH)
+        self.machine.kill()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.dead.wait(), _DEATH)
+        patience = _FLUSH if self.dead.is_set() else _DEATH / 2
+        closing = (gate.ask({"op": "close"}, patience) for gate in self.gates)
+        answers = await asyncio.gather(*closing, return_exceptions=True)
+        if isinstance(answers[0], dict):
+            self.growth = answers[0].get("growth", self.growth)
+        for peer in (*self.gates, self.agent):
+            peer.close()
+        self.kill()
+
+    def kill(self) -> None:
+        """Kill every process, whatever it holds. The gates go first: the guest may wait on them."""
+        machine = getattr(self, "machine", None)
+        for pid in self._gate_pids:
+            os.kill(pid, signal.SIGKILL)
+        if machine:
+            machine.kill()
+
+    def reap(self, patience: float) -> None:
+        """Wait until every process has gone, and remove the cgroup."""
+        self.kill()
+        self._gate_pids.clear()
+        deadline = time.monotonic() + patience
+        with suppress(ChildProcessError):
+            while time.monotonic() < deadline:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    time.sleep(0.005)
+        self.cgroup.destroy()
+        self.snapshot.close()
+
+
+def _freshness() -> Message:
+    return {"time": time.time(), "seed": os.urandom(32).hex()}

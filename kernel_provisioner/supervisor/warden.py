@@ -1,0 +1,268 @@
+"""The warden: the process that holds one sandbox, from its restore to its end.
+
+From the supervisor it takes ``claim`` (with the five listening sockets), ``signal`` and
+``release``. It tells it ``ready``, then ``started``, ``stale`` or ``failed``, and at last ``ended``.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import traceback
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import linux
+from ..backends import obstacles
+from ..backends.cgroups import Cgroup
+from ..errors import GuestFault, SandboxError
+from ..link import Link, LinkClosed, Message
+from ..state import private_directory, remove_tree
+from .desk import Desk
+from .orders import Claim, Order
+from .peer import Peer
+from .sandbox import Sandbox
+from .watch import Ending, Watch, lost
+
+_CAUSE = 0.3  # Seconds to wait, when a part dies, for the reason: a memory limit, or the kernel's exit.
+_DRAIN = 1.0  # Seconds for last messages to arrive from the guest, and to leave for the clients.
+_LINGER = 1.0  # Seconds that a client has to read why its cell stopped, before it sees the kernel dead.
+_REAP = 5.0
+
+
+def run(supervisor: Link, order: Order, state: Path, folder: Path, background: bool) -> None:
+    """The warden's process."""
+
+    def leave(*_: object) -> None:
+        raise SandboxError("The supervisor has stopped.")
+
+    signal.signal(signal.SIGTERM, leave)
+    linux.die_with_parent(signal.SIGTERM)
+    linux.adopt_orphans()
+    os.environ.update(PATH=order.path, HOME=order.home)
+    sandbox = None
+    cgroup = Cgroup.create(folder.name)
+    try:
+        private_directory(folder)
+        sandbox = Sandbox(order, state, folder, cgroup)
+        cgroup.set_background(background)
+        sandbox.launch()
+        asyncio.run(_Warden(supervisor, sandbox, state, folder).run())
+    except (SandboxError, OSError) as error:
+        with suppress(LinkClosed):
+            supervisor.send({"event": "failed", "text": _explained(error, sandbox)})
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if sandbox:
+            sandbox.reap(_REAP)
+        cgroup.destroy()
+        remove_tree(folder)
+
+
+def _explained(error: Exception, sandbox: Sandbox | None) -> str:
+    """A failure before any claim, with whatever on this machine is known to stand in the way."""
+    if sandbox:
+        sandbox.snapshot.discard()
+    advice = obstacles.explain() or ["`jupyter sandbox doctor` checks this machine."]
+    return " ".join([str(error).strip(), *advice])
+
+
+class _Warden:
+    def __init__(self, supervisor: Link, sandbox: Sandbox, state: Path, folder: Path) -> None:
+        self._link = supervisor
+        self._sandbox = sandbox
+        self._state = state
+        self._folder = folder
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._readers: list[asyncio.Task[None]] = []
+        self._watch: Watch | None = None
+        self._claim: Claim | None = None
+        self._resumed = self._serving = self._orphaned = False
+        self._status = 1
+
+    async def run(self) -> None:
+        self._loop = loop = asyncio.get_running_loop()
+        self._ending: asyncio.Future[Ending] = loop.create_future()
+        self._claimed: asyncio.Future[Message] = loop.create_future()
+        self._released = asyncio.Event()
+        self._supervisor = Peer("supervisor", self._link, self._on_request, self._on_orphaned)
+        loop.add_signal_handler(signal.SIGTERM, self._release, "The warden was told to stop.")
+        if (alarm := self._sandbox.cgroup.oom_fd) is not None:
+            loop.add_reader(alarm, self._check_memory)
+        self._desk = Desk(self._folder / "warden", self._sandbox, self._end)
+        starting = self._spawn(self._start())
+        ending = await self._ending
+        starting.cancel()
+        await asyncio.wait([starting])
+        if alarm is not None:
+            loop.remove_reader(alarm)
+        await self._finish(ending)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled() or (error := task.exception()) is None:
+                return
+            if not isinstance(error, SandboxError | OSError):
+                traceback.print_exception(error)
+                error = SandboxError(f"The warden failed: {error!r}.")
+            self._on_broken(error)
+
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    # The start
+
+    async def _start(self) -> None:
+        sandbox = self._sandbox
+        await sandbox.resume(self._on_event, self._on_broken)
+        self._resumed = True
+        self._supervisor.send({"event": "ready"})
+        request = await self._claimed
+        listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
+        if sandbox.snapshot.is_stale():
+            return self._end(lost("stale", "The environment has changed."))
+        self._claim = claim = Claim(**request["claim"])
+        self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
+        weaker = list(sandbox.cgroup.weaker.values())
+        start = {
+            "event": "start",
+            "isolation": sandbox.backend.name,
+            "image": watch.policy.image,
+            "python": sandbox.order.python,
+            "project": claim.project,
+            "notebook": claim.notebook,
+            "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.
+            "weaker": weaker,
+        }
+        watch.record("sandbox", start)
+        if weaker and watch.policy.profile == "hostile":
+            raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
+        notes = await sandbox.claim(claim, watch.policy)
+        gate = watch.open_gate()
+        if weaker:
+            notes.append(f"{' '.join(weaker)} `jupyter sandbox doctor` gives the remedy.")
+        for note in (*claim.notes, claim.carried.get("note"), sandbox.note, *notes):
+            if note:
+                gate.note(note)
+        if self._ending.done():
+            return
+        banner = f"Sandboxed Python, isolated by {sandbox.backend.title}. Project: {claim.project or 'none'}"
+        self._readers = await gate.open(listeners, sandbox.info, banner)
+        for reader in self._readers:
+            reader.add_done_callback(
+                lambda _: self._on_broken(SandboxError("The kernel closed its channels."))
+            )
+        self._serving, self._desk.watch = True, watch
+        self._spawn(watch.keep_time())
+        self._supervisor.send({"event": "started", "isolation": sandbox.backend.name})
+
+    # Events
+
+    def _on_request(self, request: Message) -> None:
+        op = request["op"]
+        if op == "claim":
+            self._sandbox.cgroup.set_background(False)
+            self._claimed.set_result(request)
+        elif op == "release":
+            self._release(request["why"])
+        elif request["number"] in (signal.SIGKILL, signal.SIGTERM):
+            self._status = -request["number"]
+            self._release("Jupyter stopped the kernel.", "shutdown")
+        elif self._watch and self._serving:
+            self._watch.signal(request["number"])
+
+    def _on_orphaned(self, _: SandboxError) -> None:
+        self._orphaned = True
+        self._release("The supervisor has died.", "lost")
+
+    def _release(self, why: str, reason: str = "released") -> None:
+        self._released.set()
+        self._end(lost(reason, why, orderly=reason == "shutdown"))
+
+    def _on_event(self, source: str, message: Message) -> None:
+        event = message.get("event")
+        if event == "fault" and source == "host":
+            self._on_broken(GuestFault(message["text"]))
+        elif event == "out_of_memory" and self._watch:
+            self._end(self._watch.out_of_memory())
+        elif event == "exited" and self._serving and self._status == 1:
+            status = message.get("status")
+            self._status = status if type(status) is int and abs(status) < 256 and status != 1 else 255
+            self._spawn(self._kernel_exited(status if type(status) is int and abs(status) < 256 else None))
+        elif self._watch:
+            self._watch.event(source, message)
+
+    async def _kernel_exited(self, status: int | None) -> None:
+        assert self._watch
+        await asyncio.wait(self._readers, timeout=_DRAIN)
+        if self._watch.gate.shutdown.is_set():
+            return self._release("The kernel was shut down.", "shutdown")
+        how = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
+        self._end(lost("exited", f"The kernel's process {how}.", orderly=True))
+
+    def _on_broken(self, error: BaseException) -> None:
+        """Something failed. A part that merely went away may have a better cause on its way."""
+        if isinstance(error, GuestFault) or not self._serving:
+            self._end(lost("fault", str(error)))
+        elif not self._ending.done():
+            patience = _CAUSE if self._sandbox.dead.is_set() else self._sandbox.backend.patience / 30
+            if self._watch and self._watch.gate.shutdown.is_set():
+                patience = self._sandbox.backend.patience  # It closes its channels before it exits.
+            self._check_memory()
+            self._loop.call_later(patience, self._end, lost("lost", str(error)))
+
+    def _check_memory(self) -> None:
+        if self._sandbox.cgroup.out_of_memory() and self._watch:
+            self._end(self._watch.out_of_memory())
+
+    def _end(self, ending: Ending) -> None:
+        if self._ending.done():
+            return
+        if self._watch:
+            if ending.reason != "memory" and self._sandbox.cgroup.out_of_memory():
+                return self._end(self._watch.out_of_memory())
+            self._watch.ended = ending
+        self._ending.set_result(ending)
+
+    # The end
+
+    async def _finish(self, ending: Ending) -> None:
+        sandbox, watch = self._sandbox, self._watch
+        await sandbox.destroy(ending.orderly and self._serving)
+        unseen = not (watch and self._serving and any(each.shows_output for each in watch.gate.running))
+        if watch and self._serving:
+            await watch.gate.end(ending.stop)
+        if watch:
+            watch.journal.close(ending.reason, ending.stop.text)
+        if watch and self._serving:
+            await self._stay(watch, ending)
+            carried: dict[str, Any] = {"growth": sandbox.growth}
+            if unseen and ending.reason not in ("shutdown", "lifetime"):
+                carried["note"] = f"The kernel's last sandbox ended: {ending.stop.text}"
+            self._desk.close()
+            self._supervisor.send({"event": "ended", "status": self._status, "carried": carried})
+        elif ending.reason == "stale":
+            self._supervisor.send({"event": "stale"})
+        else:
+            text = ending.stop.text.partition(" The sandbox was destroyed")[0]
+            if not self._resumed and not self._released.is_set():
+                text = _explained(SandboxError(f"{text} {sandbox.machine.diagnosis()}"), sandbox)
+            text = ending.stop.text if ending.reason == "memory" else text
+            self._supervisor.send({"event": "failed", "text": text, "claimed": self._claim is not None})
+        if self._orphaned and self._claim:
+            remove_tree(Path(self._claim.scratch))
+
+    async def _stay(self, watch: Watch, ending: Ending) -> None:
+        """Go on answering in the kernel's name: briefly, or after its lifetime until it is restarted."""
+        expired = ending.reason == "lifetime"
+        if expired:
+            self._sandbox.reap(_REAP)
+            await asyncio.to_thread(remove_tree, Path(watch.claim.scratch))
+        waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]
+        await asyncio.wait(waits, timeout=None if expired else _LINGER, return_when=asyncio.FIRST_COMPLETED)
+        await watch.gate.close(_DRAIN)

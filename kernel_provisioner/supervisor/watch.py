@@ -1,0 +1,218 @@
+"""The watch over a claimed sandbox: its cells, its clocks and its limits."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import SandboxError
+from ..gates.channels.gate import ChannelsGate
+from ..gates.channels.messages import Signer
+from ..gates.channels.requests import Request, Stop
+from ..link import Message
+from ..policy import Policy, show_size
+from .clocks import GRACE, LOST, Clocks, Lifetime, Trip
+from .journal import Journal
+from .orders import Claim
+from .sandbox import Sandbox
+
+_TICK = 0.05  # Seconds between looks at the clocks while something runs.
+_SAMPLE = 0.5  # Seconds between samples of the CPU and memory.
+_GATE_PATIENCE = 120.0  # A gate may be copying a large file for undo.
+_GUEST_RECORDS = ("exec", "file", "limit")
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: str  # For the audit log.
+    stop: Stop  # For the cells that are open.
+    orderly: bool = False  # The guest is trusted to be quick about writing out its scratch disk.
+
+
+def lost(reason: str, text: str, orderly: bool = False) -> Ending:
+    return Ending(reason, Stop("SandboxLost", f"{text} {LOST}"), orderly)
+
+
+def wall() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Watch:
+    """The channels gate's overseer."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        claim: Claim,
+        state: Path,
+        end: Callable[[Ending], None],
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+    ) -> None:
+        self.claim = claim
+        self.policy = Policy.from_json(claim.policy)
+        self.sandbox = sandbox
+        self._spawn = spawn
+        self._end = end
+        self.journal = Journal(state, claim.id, self.policy, lambda error: end(lost("audit", str(error))))
+        self.lifetime = Lifetime(self.policy.lifetime, wall())
+        self.started = time.time()
+        self.ended: Ending | None = None
+        self._woken = asyncio.Event()
+        self._stopping: dict[Request, asyncio.Future[Message]] = {}
+        self._began: dict[Request, float] = {}  # Those whose start was logged.
+        self._refused_process = False
+        self._charged = 0
+
+    def open_gate(self) -> ChannelsGate:
+        signer = Signer(self.claim.key.encode("latin-1"), self.claim.signature_scheme)
+        self.gate = ChannelsGate(self, self.sandbox.kernel, self.policy, signer)
+        cpu = self.sandbox.cgroup.cpu_seconds()
+        self.clocks = Clocks(self.policy, self.sandbox.shape.cpus, time.monotonic(), cpu)
+        return self.gate
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._spawn(work)
+
+    def record(self, type: str, fields: dict[str, Any]) -> None:
+        self.journal.record(type, fields)
+
+    def event(self, source: str, message: Message) -> None:
+        """Take a record or a note from a gate, or a record from a guest that has no monitor."""
+        kind, fields = message.get("type"), message.get("fields")
+        if message.get("event") == "note" and source == "host":
+            self.gate.note(message["text"])
+        elif message.get("event") == "record" and isinstance(fields, dict) and isinstance(kind, str):
+            if source == "guest" and (self.sandbox.machine.monitor or kind not in _GUEST_RECORDS):
+                return
+            if kind == "limit" and fields.get("limit") == "processes":
+                if self._refused_process:  # One record for each cell.
+                    return
+                self._refused_process, fields["value"] = True, self.policy.processes
+            self.journal.record(kind, fields, source=source)
+
+    # Cells
+
+    def refusal(self, request: Request) -> Stop | None:
+        self._advance()
+        stop = self.clocks.refusal() if request.executes or request.is_comm else None
+        if stop and request.is_cell and not request.aborted:
+            self._log_limit("task_timeout", self.clocks.task_timeout, "refused", stop.text)
+        return stop
+
+    async def begin(self, request: Request) -> None:
+        self._woken.set()
+        if request.is_cell:
+            # What the gates hold from between the cells is logged before the cell is.
+            request.cell = self.journal.next_cell()
+            self._refused_process = False
+        if not any(
+            each.channel == "shell" or each.executes for each in self.gate.running if each is not request
+        ):
+            self.sandbox.agent.request({"op": "mark"})
+        if request.cell:
+            await self._tell_gates(request.cell)
+            self.journal.cells.append(request.cell)
+        for fields in request.described():
+            self._began[request] = time.monotonic()
+            notebook = {"notebook": self.claim.notebook} if fields["event"] == "start" else {}
+            self.journal.record("cell", fields | notebook, cell=request.cell)
+        if request.is_comm:
+            self._began.pop(request, None)
+        if self.ended:  # Code that could not be logged does not run.
+            request.stop = self.ended.stop
+
+    async def finish(self, request: Request) -> None:
+        self._advance()
+        with suppress(SandboxError):  # The clocks see to a guest that does not answer.
+            if stopping := self._stopping.pop(request, None):
+                await stopping
+            if request.cell and self.sandbox.machine.monitor is None:
+                await self.sandbox.agent.ask({"op": "flush"}, GRACE)
+        if request.cell:
+            others = [cell for cell in self.journal.cells if cell != request.cell]
+            await self._tell_gates(others[-1] if others else None)
+        self._advance()
+        if self.ended and request.stop:
+            request.stop = self.ended.stop
+        if (began := self._began.pop(request, None)) is not None and (request.executes or request.stop):
+            status = request.reply.content.get("status") if request.reply else None
+            outcome = request.stop.name if request.stop else "ok" if status == "ok" else "error"
+            fields = {"event": "end", "outcome": outcome, "duration": round(time.monotonic() - began, 6)}
+            self.journal.record("cell", fields, cell=request.cell, closing=bool(self.ended))
+            asyncio.get_running_loop().call_soon(self.journal.seal)  # Once the client has its answer.
+        if request.cell in self.journal.cells:
+            self.journal.cells.remove(request.cell)
+
+    async def _tell_gates(self, cell: int | None) -> None:
+        answers = [gate.request({"op": "cell", "cell": cell}) for gate in self.sandbox.gates]
+        for gate, answer in zip(self.sandbox.gates, answers, strict=True):
+            try:
+                async with asyncio.timeout(_GATE_PATIENCE):
+                    await answer
+            except TimeoutError:
+                self._end(lost("lost", f"The {gate.name} has stalled."))
+            except SandboxError as error:
+                self._end(lost("lost", str(error)))
+
+    def signal(self, number: int) -> None:
+        if number == signal.SIGINT:
+            self._advance()
+            self.gate.interrupted()
+        self.sandbox.agent.request({"op": "signal", "number": number})
+
+    # Clocks and limits
+
+    async def keep_time(self) -> None:
+        sampled = time.monotonic()
+        while not self.ended:
+            self._woken.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK if self.gate.running else _SAMPLE):
+                    await (asyncio.Future() if self.gate.running else self._woken.wait())
+            self._advance()
+            if warning := self.lifetime.warning(wall()):
+                self._log_limit("lifetime", self.lifetime.limit, "warned", warning)
+                self.gate.note(warning)
+            if expired := self.lifetime.trip(wall()):
+                self._trip(expired)
+            if (now := time.monotonic()) - sampled >= _SAMPLE and not self.ended:
+                sampled = now
+                self._sample(now)
+
+    def _advance(self) -> None:
+        if not self.ended:
+            for trip in self.clocks.advance(time.monotonic(), self.gate.running):
+                self._trip(trip)
+
+    def _sample(self, now: float) -> None:
+        cgroup = self.sandbox.cgroup
+        for trip in self.clocks.charge(now, cgroup.cpu_seconds()):
+            self._trip(trip)
+        if "memory" in cgroup.weaker and self.policy.memory and cgroup.usage().memory > self.policy.memory:
+            self._end(self.out_of_memory())
+        if (used := self.sandbox.machine.scratch_used()) != self._charged:
+            self._charged = used
+            self.sandbox.files.request({"op": "charge", "bytes": used})
+
+    def _trip(self, trip: Trip) -> None:
+        self._log_limit(
+            trip.setting, trip.value, "interrupted" if trip.request else "destroyed", trip.stop.text
+        )
+        if trip.request is None:
+            return self._end(Ending(trip.setting, trip.stop))
+        trip.request.stop, trip.request.waiting = trip.stop, False
+        self._stopping[trip.request] = self.sandbox.agent.request({"op": "stop_cell"})
+
+    def out_of_memory(self) -> Ending:
+        limit = f"its memory limit of {show_size(self.policy.memory)}" if self.policy.memory else "memory"
+        text = f"The sandbox ran out of {limit}. {LOST} Raise `memory` to allow more."
+        if not self.ended:
+            self._log_limit("memory", self.policy.memory, "destroyed", text)
+        return Ending("memory", Stop("SandboxOutOfMemory", text))
+
+    def _log_limit(self, setting: str, value: float | None, action: str, detail: str) -> None:
+        self.journal.record("limit", {"limit": setting, "value": value, "action": action, "detail": detail})

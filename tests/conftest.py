@@ -1,0 +1,74 @@
+"""Real sandboxes for every test, in a home and a state directory of the test run's own."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from kernel_provisioner.images.runtimes import find_runsc
+from kernel_provisioner.state import remove_tree
+from kernel_provisioner.supervisor import client
+from tests.kernels import ISOLATION, ROOT, Kernel, manager_for
+
+# Where `make test` has `jupyter sandbox setup` put the runtimes.
+RUNTIMES = Path(os.environ.get("SANDBOX_TEST_STATE", ROOT / "build/state"))
+
+
+@pytest.fixture(scope="session")
+def sandbox_home():
+    """Points HOME, Jupyter and the state directory at a temporary folder. Returns the state directory.
+
+    The user's policy there turns the pool and preloading off, which keeps each start cheap.
+    """
+    runsc = find_runsc(RUNTIMES)
+    root = Path(tempfile.mkdtemp(prefix="jupyter-sandbox-tests-"))
+    home, state = root / "home", root / "state"
+    (home / ".jupyter").mkdir(parents=True)
+    (home / ".jupyter/sandbox.toml").write_text(
+        f'isolation = "{ISOLATION}"\npool_size = 0\npreload = "off"\n'
+    )
+    state.mkdir(mode=0o700)
+    if (RUNTIMES / "runtimes").is_dir():
+        shutil.copytree(RUNTIMES / "runtimes", state / "runtimes", symlinks=True)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("JUPYTER_", "XDG_", "IPYTHON"))]:
+            patch.delenv(name)
+        patch.setenv("HOME", str(home))
+        patch.setenv("JUPYTER_SANDBOX_HOME", str(state))
+        patch.setenv("PATH", f"{os.environ['PATH']}:{runsc.parent}")
+        yield state
+        client.stop(state)
+        logs = "".join(log.read_text() for log in state.glob("run/*/log"))
+    remove_tree(root)
+    assert not logs, f"a supervisor, warden or gate wrote to its log:\n{logs}"
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def start(sandbox_home, project):
+    """``start(**settings)`` gives a running ``Kernel`` in ``project``, or in ``folder``, with ``environ``."""
+    started = []
+
+    def start(folder=project, environ={}, **settings):  # noqa: B006
+        started.append(Kernel(manager_for(settings), folder, env={**os.environ, **environ}))
+        return started[-1]
+
+    yield start
+    for kernel in started:
+        kernel.stop()
+
+
+@pytest.fixture(scope="module")
+def kernel(sandbox_home, tmp_path_factory):
+    """One kernel with default settings for all of a module's tests. Its folder is ``kernel.project``."""
+    kernel = Kernel(manager_for({}), tmp_path_factory.mktemp("project"))
+    yield kernel
+    kernel.stop()
