@@ -32,6 +32,14 @@ class _Trial(NamedTuple):
     weaker: dict[str, str]
 
 
+class _Scope(NamedTuple):
+    #: The words that put a command in a scope, and the trial that showed that they work.
+    prefix: Sequence[str] = ()
+    trial: _Trial | None = None
+    #: Why there is none, if that is worth saying.
+    obstacle: str = ""
+
+
 def delegated_command(argv: Sequence[str]) -> list[str]:
     """The supervisor's command, inside a delegated systemd scope where it needs one and one works.
 
@@ -39,13 +47,13 @@ def delegated_command(argv: Sequence[str]) -> list[str]:
     """
     # Newer versions of systemd-run expand variables in the command unless told not to.
     options = ["--expand-environment=no"] if any("$" in word for word in argv) else []
-    return [*_scope(options)[0], *argv]
+    return [*_scope(options).prefix, *argv]
 
 
 def report() -> Report:
     """Make a cgroup, limit a process in it and remove it, the way that the supervisor would."""
-    prefix, obstacle = _scope([])
-    trial = _try(prefix)
+    prefix, tried, obstacle = _scope([])
+    trial = tried or _try([])
     if isinstance(trial, str):
         weaker = {name: f"The {name} limit could not be tried: {trial}" for name in CONTROLLERS}
     else:
@@ -68,21 +76,26 @@ def _remedy(in_scope: bool, obstacle: str, versions: set[int]) -> str:
     return f"Give this container or service a writable cgroup of its own, or {service}."
 
 
-def _scope(options: list[str]) -> tuple[list[str], str]:
-    """The words that put a command in a working scope; or none, and why not if that is worth saying."""
+def _scope(options: list[str]) -> _Scope:
     home, program = unified_home(), shutil.which("systemd-run")
     if home is None or program is None or not systemd_runs():
-        return [], ""
+        return _Scope()
     user = ["--user"] if os.geteuid() else []
     prefix = [program, *user, "--scope", "--quiet", "--collect", "--property=Delegate=yes", *options, "--"]
     trial = _try(prefix)
     if isinstance(trial, str):
-        return [], f"systemd gave no scope ({trial}). Start a user manager with `loginctl enable-linger`."
+        return _Scope(
+            obstacle=f"systemd gave no scope ({trial}). Start a user manager with `loginctl enable-linger`."
+        )
     if trial.home is None or CONTROLLERS.keys() <= trial.weaker.keys():
-        return [], "systemd delegates no controllers. Set `Delegate=cpu memory pids` for user@.service."
+        return _Scope(
+            obstacle="systemd delegates no controllers. Set `Delegate=cpu memory pids` for user@.service."
+        )
     if limit := escaped_limit(home, Path(trial.home)):
-        return [], f"A systemd scope would escape the limit in {limit}. Put that limit on the user's slice."
-    return prefix, ""
+        return _Scope(
+            obstacle=f"A systemd scope would escape the limit in {limit}. Put that limit on the user's slice."
+        )
+    return _Scope(prefix, trial)
 
 
 def escaped_limit(home: Path, scope: Path) -> Path | None:
