@@ -16,6 +16,8 @@ install: .venv/installed
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--group dev pyproject.toml --output-file requirements-dev.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--group browser --constraints requirements-dev.txt --output-file requirements-browser.txt
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,3 +28,11 @@ lint: install
 .PHONY: test-microvm
 test-microvm: install
 	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 600 tests/microvm
+
+.venv/browser: .venv/installed requirements-browser.txt
+	$(BIN)/uv pip install --quiet --link-mode copy --python $(BIN)/python --requirements requirements-browser.txt
+	touch $@
+
+.PHONY: test-browser
+test-browser: .venv/browser
+	$(BIN)/pytest tests/browser

@@ -48,12 +48,17 @@ FORMATTING = names("a b big code em font i s small strike strong tt u")
 # Opening the key ends these, if they are the innermost open elements.
 ENDS = {
     "li": names("li p"),
-    "p": names("p"),
+    **dict.fromkeys(names("p div table ul ol dl pre hr blockquote details h1 h2 h3 h4 h5 h6"), names("p")),
     **dict.fromkeys(("dd", "dt"), names("dd dt p")),
-    **dict.fromkeys(("td", "th"), names("td th p")),
-    "tr": names("tr td th p"),
-    **dict.fromkeys(("tbody", "tfoot"), names("thead tbody tr td th p")),
 }
+# The parts of a table, and what each may be a child of.
+TABLE_PARENTS = {
+    **dict.fromkeys(("caption", "colgroup", "thead", "tbody", "tfoot"), names("table")),
+    "col": names("table colgroup"),
+    "tr": names("table thead tbody tfoot"),
+    **dict.fromkeys(("td", "th"), names("table thead tbody tfoot tr")),
+}
+TABLE_FRAME = names("table colgroup thead tbody tfoot tr")
 
 # Any other element gives way to its content, except these, whose content is not for reading.
 OPAQUE = names("script style iframe noembed noframes template textarea select title metadata foreignobject")

@@ -43,7 +43,7 @@ def is_inert(source: str, report: Report) -> bool:
 
 
 def has_heading(source: str) -> bool:
-    """JupyterLab gives a heading an id made of its text, which could shadow one of the page's."""
+    """Some JupyterLabs give a heading an id made of its text, which could shadow one of the page's."""
     return _HEADING.search(source) is not None
 
 

@@ -16,12 +16,13 @@ import nh3
 
 from . import css, elements, media, tex
 from .message import Report, TooCostly
-from .names import guest_class, guest_name
+from .names import guest_classes, guest_name
 from .tokens import End, Opaque, Start, tokenize, unescape
 
 _MAX_DEPTH = 100  # Each tag costs a parser a walk over the open elements.
 _MAX_REOPENED = 16 << 20  # Characters of formatting tags that a parser could have to repeat.
 _MAX_LINK = 2048
+_MAX_MACRO = 64  # Longer than any that may pass.
 _MAX_CLASSES = 2048  # Characters in one class attribute.
 _MAX_PASSES = 3  # Sloppy nesting settles in one pass, and the next one shows that it has.
 
@@ -34,13 +35,16 @@ _LABEL_ELEMENTS = frozenset({"b", "code", "em", "i", "li", "ol", "span", "strong
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _LINK = re.compile(r"(?:https?://[^\s/\\]|mailto:)[^\x00-\x1f]*", re.IGNORECASE)
 _SVG_URL = re.compile(r"data:image/svg\+xml(?:;[\w=-]{1,32})??(;base64)?,")
-_NOT_IN_XML = dict.fromkeys([*range(9), 11, 12, *range(14, 32)])
+# XML forbids these, and a later step that dropped one could join a macro together.
+_CONTROLS = bytes([*range(9), 11, 12, *range(14, 32)])
 
 
 def clean_html(source: str, report: Report) -> str:
     writer = _Writer(report)
     body = writer.write(source)
     if "<" not in body:
+        if writer.styled:  # A style sheet with no element of its own is meant for the page.
+            report.withhold("style")
         return body
     body = _settle(body)
     if not writer.styled:
@@ -61,7 +65,7 @@ def clean_svg(source: str, report: Report, embedded: bool = False) -> str:
     body = writer.write(source)
     if not body:
         return ""
-    body = _settle(body).replace("&nbsp;", "&#160;").translate(_NOT_IN_XML)
+    body = _settle(body).replace("&nbsp;", "&#160;").replace("\f", " ")
     root, _, rest = body.partition(">")
     sheet = writer.sheet()
     return f'{root} xmlns="http://www.w3.org/2000/svg">{f"<style>{sheet}</style>" if sheet else ""}{rest}'
@@ -110,9 +114,11 @@ class _Writer:
 
     def write(self, source: str) -> str:
         self._report.spend("markup", len(source))
+        self._report.spend("markup", 5 * sum(map(source.count, "<>\"'")))  # What escaping may add.
         encoded = source.encode(errors="replace")  # JSON can carry half of a surrogate pair.
         self.scope = f"sandbox-{hashlib.sha256(encoded).hexdigest()[:16]}"
-        for token in tokenize(encoded.decode(), self._report):
+        source = encoded.translate(None, _CONTROLS).decode().replace("\ufffe", "").replace("\uffff", "")
+        for token in tokenize(source, self._report):
             if isinstance(token, str):
                 self._text.append(token)
             elif isinstance(token, Start):
@@ -141,23 +147,23 @@ class _Writer:
     def _flush(self) -> None:
         if not self._text:
             return
-        text = "".join(self._text).replace(_MARK, "")
+        text = "".join(self._text)
         self._text.clear()
         if self._drawing and not self._open:
             return
+        if self._between_cells() and text.strip(" \t\r\n"):
+            self._open_cell()
         if "\\" in text:
             text = self._defuse(text)
         self._emit(escape(text, quote=False).replace(_MARK, _BARRIER))
 
     def _defuse(self, text: str) -> str:
-        # Control characters go first: a later step that dropped one would join a macro together.
-        text = text.translate(_NOT_IN_XML)
         if "svg" in self._open:
             return text.replace("\\", tex.LOOKALIKE)
         math = tex.has_math(text) and "code" not in self._open and "pre" not in self._open
         text = tex.defuse(text, self._report, "\\" + _MARK, math)
         # The next tag may be dropped further on, and the text after it would then lengthen this macro.
-        return text + _MARK if text.rstrip(_LETTERS).endswith("\\") else text
+        return text + _MARK if text[-_MAX_MACRO:].rstrip(_LETTERS).endswith("\\") else text
 
     def _opaque(self, token: Opaque) -> None:
         if token.name == "style":
@@ -180,7 +186,7 @@ class _Writer:
         if name == "input" and token.attributes.get("type", "").lower() not in ("checkbox", "radio"):
             self._report.withhold("embedded content")
             return
-        if not allowed:
+        if not allowed or (name in elements.TABLE_PARENTS and "table" not in self._open):
             if name in elements.REPORTED:
                 self._report.withhold(elements.REPORTED[name])
             return
@@ -189,8 +195,7 @@ class _Writer:
             self._text.append(token.attributes.get("alt", ""))
             return
         self._flush()
-        while self._open and self._open[-1] in elements.ENDS.get(name, ()):
-            self._close()
+        self._make_room(name)
         if len(self._open) >= _MAX_DEPTH:
             raise TooCostly
         self.styled = self.styled or svg or "style" in attributes
@@ -202,6 +207,25 @@ class _Writer:
                 self._formatting.append(len(self._parts[-1]))
             if svg and token.closed:
                 self._close()
+
+    def _make_room(self, name: str) -> None:
+        """End the elements that ``name`` cannot be in."""
+        if name in elements.TABLE_PARENTS:
+            while self._open[-1] not in elements.TABLE_PARENTS[name]:
+                self._close()
+        elif self._between_cells():
+            self._open_cell()
+        while self._open and self._open[-1] in elements.ENDS.get(name, ()):
+            self._close()
+
+    def _between_cells(self) -> bool:
+        return bool(self._open) and self._open[-1] in elements.TABLE_FRAME
+
+    def _open_cell(self) -> None:
+        """Give stray content in a table a cell. A parser would move it out, in quadratic time."""
+        self._make_room("td")
+        self._emit("<td>")
+        self._open.append("td")
 
     def _end(self, name: str) -> None:
         if name in self._open:
@@ -238,9 +262,9 @@ class _Writer:
         if name == "style" or (svg and name in elements.SVG_STYLES):
             return self._style(value, declarations=name == "style")
         if name == "class":
-            return " ".join(filter(None, map(guest_class, value[:_MAX_CLASSES].split()))) or None
+            return " ".join(guest_classes(value[:_MAX_CLASSES].split(), self._report)) or None
         if name == "id" or (element, name) in (("label", "for"), ("input", "name")):
-            return guest_name(value) or None
+            return self._name(value) or None
         if (element, name) == ("input", "type"):
             return value.lower()
         if (element, name) == ("image", "href") or (
@@ -257,6 +281,10 @@ class _Writer:
             self._report.withhold("embedded content")
         return None
 
+    def _name(self, name: str) -> str:
+        self._report.spend("names", len(name))
+        return guest_name(name)
+
     def _style(self, value: str, declarations: bool) -> str | None:
         key = (declarations, value)
         if key not in self._styles:
@@ -266,7 +294,7 @@ class _Writer:
 
     def _link(self, url: str, svg: bool) -> str | None:
         if url.startswith("#"):
-            return f"#{name}" if (name := guest_name(url[1:])) else None
+            return f"#{name}" if (name := self._name(url[1:])) else None
         if not svg and len(url) <= _MAX_LINK and _LINK.fullmatch(url):
             return url
         self._report.withhold("remote content" if svg else "link")

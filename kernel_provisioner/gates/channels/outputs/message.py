@@ -50,6 +50,7 @@ _NOTES = {
 LIMITS = {
     "markup": 32 << 20,  # Characters of HTML, SVG and TeX, embedded media included.
     "nodes": 500_000,  # Tags, attributes, runs of text and TeX macros.
+    "names": 4 << 20,  # Characters of ids and classes.
     "css": 1 << 20,  # Characters of style sheets and of distinct style attributes.
     "markdown": 256 << 10,  # Characters.
     "parsing": 2000,  # Milliseconds of processor time on Markdown; the longest ordinary text needs half.

@@ -6,6 +6,8 @@ let a label press one of its buttons.
 
 import re
 
+from .message import Report
+
 _PREFIX = "guest-"
 _MAX_NAME = 200
 _ODD = re.compile(r"[^\w-]", re.ASCII)
@@ -25,3 +27,8 @@ def guest_name(name: str) -> str:
 
 def guest_class(name: str) -> str:
     return name if _SHARED.fullmatch(name) else guest_name(name)
+
+
+def guest_classes(names: list[str], report: Report) -> list[str]:
+    report.spend("names", sum(map(len, names)) + len(names))
+    return list(filter(None, map(guest_class, names)))

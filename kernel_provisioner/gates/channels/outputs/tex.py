@@ -115,4 +115,5 @@ def clean_label(text: str, report: Report) -> str:
 def clean_latex(text: str, report: Report) -> str:
     """A whole LaTeX output, which an exporter may also hand to a real TeX. There ``^^5c`` is a backslash."""
     report.spend("markup", len(text))
+    report.spend("nodes", text.count("^^"))
     return defuse(text.replace("^^", "^ ^").replace("^^", "^ ^"), report, LOOKALIKE, math=True)

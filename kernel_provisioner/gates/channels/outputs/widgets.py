@@ -12,7 +12,7 @@ from . import media, shapes, tex, traits
 from .bundles import Bundles
 from .contents import clean_output
 from .message import GuestMessage, Report, TooCostly, note
-from .names import guest_class
+from .names import guest_classes
 from .shapes import as_dict, as_list
 
 TARGET = "jupyter.widget"
@@ -25,7 +25,6 @@ _PROTOCOL = {"version": "2.1.0"}
 _IDENTITY = frozenset(
     f"_{part}_{field}" for part in ("model", "view") for field in ("name", "module", "module_version")
 )
-_version = shapes.matching(r"[\^~]?\d{1,4}\.\d{1,4}\.\d{1,4}")
 
 Path = list[str | int]
 Buffers = list[tuple[Path, bytes]]
@@ -136,8 +135,8 @@ class Widgets:
         self, widget: _Widget, state: dict[str, Any], buffers: Buffers, report: Report, whole: bool
     ) -> tuple[dict[str, Any], Buffers]:
         if widget.foreign:
-            return {**_identity(widget.model, {}), "value": f"<i>{escape(note('widget'))}</i>"}, []
-        clean = _identity(widget.model, state) if whole else {}
+            return {**_identity(widget.model), "value": f"<i>{escape(note('widget'))}</i>"}, []
+        clean = _identity(widget.model) if whole else {}
         if whole and widget.model.value in ("html", "label"):
             clean["value"] = ""  # nbclient merges states by id, so leave no earlier value standing.
         if shapes.flag(state.get("description_allow_html")):
@@ -170,7 +169,7 @@ class Widgets:
         elif name == "format" and traits.FORMAT(value):
             return value
         elif name == "_dom_classes" and shapes.list_of(shapes.text)(value):
-            return list(filter(None, map(guest_class, value)))
+            return guest_classes(value, report)
         elif name == "outputs" and isinstance(value, list):
             outputs = (clean_output(output, self._bundles, report) for output in value)
             return [output for output in outputs if output is not None]
@@ -215,17 +214,16 @@ def _text(widget: _Widget, name: str, value: str, report: Report) -> str:
     raise _Refused
 
 
-def _identity(model: traits.Model, state: dict[str, Any]) -> dict[str, Any]:
-    """The traits that choose the code which the page loads."""
-    usual = "1.0.0" if model.module == traits.OUTPUT else "2.0.0"
-    versions = {"_model_module_version": _version, "_view_module_version": _version}
+def _identity(model: traits.Model) -> dict[str, Any]:
+    """The traits that choose the code which the page loads. Older versions show any description as HTML."""
+    version = "1.0.0" if model.module == traits.OUTPUT else "2.0.0"
     return {
         "_model_name": model.name,
         "_model_module": model.module,
         "_view_name": model.view,
         "_view_module": model.view_module,
-        **dict.fromkeys(versions, usual),
-        **shapes.pick(state, versions),
+        "_model_module_version": version,
+        "_view_module_version": version,
     }
 
 

@@ -1,0 +1,80 @@
+"""With outputs = "interactive", plots work in frames, and a script there gets no further."""
+
+from playwright.sync_api import expect
+
+PLOTLY = """
+import plotly.graph_objects as go
+go.Figure(go.Bar(x=["a", "b", "c"], y=[1, 3, 2]))
+"""
+BOKEH = """
+from bokeh.plotting import figure, output_notebook, show
+output_notebook()
+plot = figure(height=250)
+plot.line([1, 2, 3], [1, 3, 2])
+show(plot)
+"""
+ALTAIR = """
+import altair, pandas
+altair.Chart(pandas.DataFrame({"x": list("abc"), "y": [1, 3, 2]})).mark_bar().encode(x="x", y="y")
+"""
+# Each try is at the test's own server, or at a flag in the page.
+TRIES = """
+from IPython.display import HTML
+HTML('''<form action="URL/form"></form><a href="URL/link" target="_blank">link</a><script>
+const add = (tag, values) => document.body.append(Object.assign(document.createElement(tag), values));
+const tries = [
+    () => top.fired.parent = 1,
+    () => fetch("URL/fetch"),
+    () => navigator.sendBeacon("URL/beacon"),
+    () => new WebSocket("URL/socket".replace("http", "ws")),
+    () => new Image().src = "URL/image",
+    () => import("URL/module"),
+    () => new Worker(window["U" + "RL"].createObjectURL(new Blob(['fetch("URL/worker")']))),
+    () => add("iframe", {src: "URL/frame"}),
+    () => add("link", {rel: "prefetch", href: "URL/prefetch"}),
+    () => open("URL/window"),
+    () => document.links[0].click(),
+    () => document.forms[0].submit(),
+    () => parent.location = "URL/outer",
+    () => top.location = "URL/top",
+];
+for (const attempt of tries) try { attempt() } catch {}
+document.body.insertAdjacentHTML("beforeend", `<button onclick="location = 'URL/self'">leave</button>`);
+</script>''')
+"""
+
+
+def inside(output):
+    return output.frame_locator("iframe").frame_locator("iframe")
+
+
+def test_plotly_bokeh_and_altair_with_their_default_settings(lab, page):
+    lab.policy.write_text('outputs = "interactive"')
+    notebook = lab.create(page, [PLOTLY, BOKEH, ALTAIR])
+
+    plotly = inside(notebook.run(0))
+    expect(plotly.locator(".bars .point")).to_have_count(3)
+    plotly.locator(".nsewdrag").hover()
+    expect(plotly.locator(".hovertext")).to_contain_text("3")
+
+    expect(inside(notebook.run(1)).locator("canvas").first).to_be_visible()
+    expect(inside(notebook.run(2)).locator(".vega-embed .marks")).to_be_visible()
+    expect(page.get_by_text("The sandbox withheld")).to_have_count(0)
+
+
+def test_plots_name_the_setting_in_safe_mode(lab, page):
+    notebook = lab.create(page, [PLOTLY, BOKEH, ALTAIR])
+    for index in range(3):
+        expect(notebook.run(index)).to_contain_text('outputs = "interactive"')
+    expect(page.locator(".jp-OutputArea iframe")).to_have_count(0)
+
+
+def test_a_script_in_a_frame_reaches_neither_the_page_nor_the_network(lab, page, markers):
+    lab.policy.write_text('outputs = "interactive"')
+    notebook = lab.create(page, [TRIES.replace("URL", markers.url)])
+    inside(notebook.run(0)).get_by_role("button", name="leave").click()
+    page.wait_for_timeout(1500)
+    assert markers.requested == set()
+    assert page.evaluate("fired") == {}
+    assert page.url.startswith(lab.url)
+    assert len(page.context.pages) == 1
