@@ -242,6 +242,17 @@ def test_the_guest_waits_for_an_undo_but_not_for_ever(guest, monkeypatch):
         guest.write("new", "more")
 
 
+def test_a_change_that_gave_up_waiting_is_a_gap(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "UNDO_WAIT", 0)
+    with Guest(tmp_path, refusing=False) as guest:
+        guest.write("first", "")
+        other = journal.Journal(guest.store)
+        other.lock(wait=0)
+        guest.write("second", "")
+        other.close()
+    assert gaps(guest.store) == ["Some changes of cell 1 were not recorded: an undo is still running."]
+
+
 def test_changes_between_cells_belong_with_the_last_cell(guest):
     with guest:
         pass

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernel_provisioner.errors import SandboxError
-from kernel_provisioner.gates.files.undo import Conflict, changes, history, redo, step, text_diff, undo
+from kernel_provisioner.gates.files.undo import Conflict, changes, gaps, history, redo, step, text_diff, undo
 from kernel_provisioner.gates.files.undo.restoration import Restoration
 from kernel_provisioner.linux import libc
 
@@ -273,6 +273,31 @@ def test_nor_one_in_the_projects_own_place(guest, tmp_path):
     guest.project.symlink_to(tmp_path / "elsewhere")
     with pytest.raises(SandboxError, match="behind a link"):
         undo(guest.store, force=True)
+
+
+@pytest.mark.parametrize("unkept", ["a link that stays", "a link unrecorded", "a way unrecorded"])
+def test_a_partial_undo_joins_no_links_that_together_lead_outside(tmp_path, unkept):
+    guest = Guest(tmp_path, limit=20_000, refusing=False)
+    fill(guest.project, {"out": "x" * 50_000, "small": "small"})
+    links = [("here", "."), ("out", "here/../x")][:: -1 if unkept == "a way unrecorded" else 1]
+    with guest:
+        if unkept != "a link that stays":
+            guest.remove("out")
+        guest.symlink(*links[0])
+        guest.symlink("plain", "small")
+    with guest:
+        for name in links[0][0], "plain", "small":
+            guest.remove(name)
+        if unkept == "a link that stays":
+            guest.remove("out")
+        else:
+            while not gaps(guest.store):
+                guest.mkdir(f"{len(os.listdir(guest.project)):0200}")
+            guest.recorder._step._limit = 0
+        guest.symlink(*links[1])
+    undo(guest.store, 2)
+    assert (guest.project / "out").resolve().is_relative_to(guest.project)
+    assert (guest.project / "plain").read_text() == "small"
 
 
 def test_a_file_that_is_also_linked_from_outside_is_not_written_to(guest, tmp_path):

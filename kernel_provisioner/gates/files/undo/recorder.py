@@ -36,6 +36,7 @@ class Recorder:
         self._cell: int | None = None
         self._step: Step | None = None
         self._due = 0.0
+        self._missed: str | None = None  # why a change went ahead while the journal was out of reach
 
     def begin(self, cell: int | None) -> None:
         """A cell is about to start, or (None) has ended. Changes between cells belong with the last one."""
@@ -50,6 +51,9 @@ class Recorder:
 
     def settle(self) -> None:
         """Call when the guest has gone quiet: whatever happens to its files after this is not its doing."""
+        if self._missed:
+            with suppress(CannotKeep):
+                self._record("the journal", lambda _: None, wait=0)
         if not self._parts or not self._step or not self._step.unsettled:
             return
         journal = self._parts[1]
@@ -90,21 +94,28 @@ class Recorder:
         names = checked_path(old), checked_path(new)
         self._record(names[0], lambda step: step.rename(*names))
 
-    def _record(self, what: str, action: Callable[[Step], None]) -> None:
+    def _record(self, what: str, action: Callable[[Step], None], wait: float | None = None) -> None:
+        reached = False
         try:
             tree, journal, originals = self._parts or self._open()
-            overtaken = journal.lock(UNDO_WAIT)
+            overtaken = journal.lock(UNDO_WAIT if wait is None else wait)
             try:
                 if overtaken or not self._step:
                     opening = "step", "cell", self._cell or journal.cell, self._real_project
                     self._step = Step(tree, journal, originals, opening, self._limit, self._refusing)
+                reached = True
                 self._run(self._step, action)
             finally:
                 journal.unlock()
         except (OSError, SandboxError) as error:
+            if not reached and not self._refusing:
+                self._missed = reason_of(error)
             raise CannotKeep(f"Undo cannot keep {what}: {reason_of(error)}.") from error
 
     def _run(self, step: Step, action: Callable[[Step], None]) -> None:
+        if self._missed:
+            step.note_gap(self._missed)
+            self._missed = None
         try:
             if step.unsettled and time.monotonic() >= self._due:
                 step.settle()

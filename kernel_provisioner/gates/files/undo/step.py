@@ -54,8 +54,11 @@ class Step:
         self._gap = False
         self._names: dict[Inode, set[str]] | None = None
         self._linked: tuple[str, State] | None = None
+        self._writable: str | None = None  # the last call was for writing this, so another needs no look
 
     def change(self, path: str, contents: bool = True) -> None:
+        if path == self._writable:
+            return
         state = self._look(path)
         shared = state is not None and state.is_file and state.links > 1
         names = {path: state, **self._names_of(state)} if state and shared else {path: state}
@@ -65,6 +68,8 @@ class Step:
                 self._keep(path, state)
             else:
                 self._keep_spare(path, state)
+        if contents:
+            self._writable = path
 
     def link(self, old: str, new: str) -> None:
         self._mark({old: self._look(old), new: self._look(new)})
@@ -91,6 +96,7 @@ class Step:
 
     def settle(self) -> None:
         """Record how each changed name was left. A later difference is then known to be from outside."""
+        self._writable = None
         self._check_link()
         states = {path: self._tree.state(path) for path in self.unsettled}
         data = encoded([("after", path, state) for path, state in states.items()])
@@ -118,6 +124,7 @@ class Step:
         self._write(encoded([("done",)]))
 
     def _look(self, path: str) -> State | None:
+        self._writable = None
         self._check_link()
         state = self._tree.state(path)
         if state and state.is_file and state.links > 1:

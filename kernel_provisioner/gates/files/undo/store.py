@@ -55,7 +55,7 @@ def changes(store: Path, cell: int = 1, only: bool = False) -> list[Change]:
         comparer = Comparer(history, tree, originals, steps)
         comparison = comparer.within(cell) if only else comparer.to_now()
         if not only:
-            complete(comparison, tree)
+            complete(comparison, tree, any(step.gap for step in steps))
     return _listed(store, history, comparison)
 
 
@@ -97,7 +97,7 @@ def _go_back(store: Path, kind: str, choose: Callable[[History], list[PastStep]]
             return Result()
         tree, originals = stack.enter_context(_opened(store, steps))
         comparison = Comparer(history, tree, originals, steps).to_now()
-        conflicts = complete(comparison, tree)
+        conflicts = complete(comparison, tree, any(step.gap for step in steps))
         if kind == "redo":
             conflicts += [
                 Problem(path, f"changed by cell {difference.cells[-1]} since the undo")

@@ -144,6 +144,7 @@ class Tree:
     """A folder, reached one component at a time with O_NOFOLLOW. Paths must have passed ``checked_path``."""
 
     def __init__(self, real_path: str) -> None:
+        self.path = real_path
         self._root = os.open("/", _FOLDER)
         with closing(self._root):
             self._root = self._open(real_path.strip("/") or ROOT, _FOLDER)
