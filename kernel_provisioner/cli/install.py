@@ -25,7 +25,7 @@ _PROBE = "import importlib.util, sys; sys.exit(3 if importlib.util.find_spec('ip
 def kernelspec(display_name: str, config: dict[str, Any]) -> dict[str, Any]:
     """``argv`` is never ipykernel, so that a client that ignores provisioners runs nothing unsandboxed."""
     return {
-        "argv": [sys.executable, "-m", "kernel_provisioner.cli.launch", "{connection_file}"],
+        "argv": [sys.executable, "-P", "-m", "kernel_provisioner.cli.launch", "{connection_file}"],
         "display_name": display_name,
         "language": "python",
         "interrupt_mode": "signal",

@@ -1,0 +1,180 @@
+"""``jupyter sandbox doctor``: what this machine can isolate and enforce, each tried for real.
+
+The checks import what they need themselves, because most of this package loads on Linux only.
+"""
+
+import json
+import os
+import platform
+import shutil
+import tempfile
+import textwrap
+from collections.abc import Callable, Iterator
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from ..errors import SandboxError
+from .text import inert
+
+ROOM = 2 << 30  # Free bytes in the state directory below which a snapshot and its logs may not fit.
+KERNEL_PATIENCE = 120.0  # Seconds for a started kernel's first replies, on a loaded machine.
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+Finding = tuple[Literal["ok", "warn", "fail"], str]  # "fail" means that no kernel can start.
+
+
+@click.command("doctor")
+@click.option("--kernel", default="sandboxed-python", show_default=True, help="The kernelspec to try.")
+@click.option("--json", "as_json", is_flag=True, help="One object a line.")
+def doctor_command(kernel: str, as_json: bool) -> None:
+    """Try each thing that a sandbox needs, and give the remedy for each lack."""
+    failed = False
+    for name, (status, text) in _findings(kernel):
+        failed |= status == "fail"
+        if as_json:
+            click.echo(json.dumps({"check": name, "status": status, "text": text}))
+        else:
+            label = click.style(f"{status:<4}", fg=_COLOURS[status])
+            click.echo(f"{label}  {name:<9} {_wrapped(text, indent=16)}")
+    if failed:
+        raise SystemExit(1)
+
+
+def _wrapped(text: str, indent: int) -> str:
+    width = max(shutil.get_terminal_size((10_000, 0)).columns - indent, 40)  # Unwrapped, but for a terminal.
+    lines = [
+        line
+        for paragraph in text.splitlines()
+        for line in textwrap.wrap(inert(paragraph), width, break_long_words=False, break_on_hyphens=False)
+    ]
+    return ("\n" + " " * indent).join(lines)
+
+
+def _findings(kernel: str) -> Iterator[tuple[str, Finding]]:
+    failed = False
+    for name, check in _CHECKS.items():
+        if failed and (check is _sandbox or platform.system() != "Linux"):
+            return
+        try:
+            finding = check(kernel)
+        except (SandboxError, OSError) as error:
+            finding = "fail", str(error)
+        failed |= finding[0] == "fail"
+        yield name, finding
+
+
+def _machine(kernel: str) -> Finding:
+    from ..backends.obstacles import explain
+
+    found = explain()
+    return ("fail", "\n".join(found)) if found else ("ok", "Namespaces and FUSE work.")
+
+
+def _state(kernel: str) -> Finding:
+    from ..policy import show_size
+    from ..state import private_directory, state_home
+
+    state = state_home()
+    remedy = "Set JUPYTER_SANDBOX_HOME to another folder."
+    try:
+        with tempfile.TemporaryFile(dir=private_directory(state), buffering=0) as file:
+            file.write(b"trial")
+    except OSError as error:
+        return "fail", f"Cannot write in {state}: {error.strerror}. {remedy}"
+    if os.statvfs(state).f_flag & os.ST_NOEXEC:
+        return "warn", f"{state} is mounted noexec, so a runtime that setup puts there cannot run. {remedy}"
+    if (free := shutil.disk_usage(state).free) < ROOM:
+        return "warn", f"{state} has only {show_size(free >> 20 << 20)} free. Run `jupyter sandbox gc`."
+    return "ok", f"{state} has {show_size(free >> 30 << 30)} free."
+
+
+def _policy(kernel: str) -> Finding:
+    from ..policy import find_project, places, resolve
+    from ..state import state_home
+    from .policy import kernel_config
+
+    config = kernel_config(kernel)
+    config.pop("python", None)
+    resolved = resolve(Path.cwd(), kernelspec=config)
+    try:
+        home = places.home_of(os.environ)
+        project = find_project(Path.cwd(), resolved.policy, home=home, state=state_home(), create=False)
+    except SandboxError as error:
+        return "warn", f"A notebook in this folder would not start. {error}"
+    if resolved.notes:
+        return "warn", "\n".join(resolved.notes)
+    return "ok", f"The {resolved.policy.profile} profile. A notebook here shares {project.root or 'nothing'}."
+
+
+def _gvisor(kernel: str) -> Finding:
+    from ..images.runtimes import find_runsc, is_old, pinned_release, runsc_release
+    from ..state import state_home
+
+    runsc = find_runsc(state_home())
+    try:
+        release = runsc_release(runsc)
+    except SandboxError as error:
+        return "fail", f"{error}. Run `jupyter sandbox setup`."
+    if not is_old(release, date.today()):
+        return "ok", f"{runsc} ({release or 'no release date'})"
+    remedy = "Run `jupyter sandbox setup --runsc-source release` for a newer one."
+    if is_old(date.fromisoformat(pinned_release()[0][:8]), date.today()):
+        remedy = "Upgrade jupyter-sandbox, whose own pinned release is old too."
+    return "warn", f"{runsc} is old ({release}), so it lacks gVisor's later security fixes. {remedy}"
+
+
+def _limits(kernel: str) -> Finding:
+    from ..backends.cgroups import report
+
+    found = report()
+    if found.weaker:
+        return "warn", "\n".join([*dict.fromkeys(found.weaker.values()), found.remedy])
+    return "ok", f"Memory, CPUs and processes are limited by {found.how}."
+
+
+def _sandbox(kernel: str) -> Finding:
+    """Start the kernel as Jupyter does, and see from a cell that a file beside its project is not there."""
+    from queue import Empty
+
+    from jupyter_client.manager import KernelManager
+
+    from ..supervisor.client import request
+
+    with tempfile.TemporaryDirectory(prefix="jupyter-sandbox-doctor-") as folder:
+        project, outside = Path(folder, "project"), Path(folder, "outside")
+        project.mkdir()
+        outside.touch()
+        manager = KernelManager(kernel_name=kernel)
+        manager.log.disabled = True  # It would print a failed start's traceback.
+        manager.start_kernel(cwd=str(project))
+        client = manager.client()
+        try:
+            client.start_channels()
+            client.wait_for_ready(KERNEL_PATIENCE)
+            asked = {"seen": f"__import__('os').path.exists({str(outside)!r})"}
+            reply = client.execute("", user_expressions=asked, reply=True, timeout=KERNEL_PATIENCE)
+            seen = reply["content"]["user_expressions"]["seen"]["data"]["text/plain"]
+            isolation = request({"op": "status", "id": manager.kernel_id})["isolation"]
+        except (Empty, RuntimeError, KeyError, TimeoutError):
+            return "fail", "A kernel started but ran no cell. `jupyter sandbox audit show last` may say why."
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+    if seen != "False":
+        return "fail", f"A cell can see {outside}, which is outside its project. Please report this."
+    return "ok", f"A cell ran with {isolation} isolation, and could not see a file beside its project."
+
+
+# Each takes the kernelspec's name. A SandboxError or an OSError is a failure.
+_CHECKS: dict[str, Callable[[str], Finding]] = {
+    "machine": _machine,
+    "state": _state,
+    "policy": _policy,
+    "gvisor": _gvisor,
+    "limits": _limits,
+    "sandbox": _sandbox,
+}

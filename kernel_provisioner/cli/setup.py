@@ -1,0 +1,57 @@
+"""``jupyter sandbox setup``: get the runtimes, and build what the first kernel would otherwise wait for."""
+
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from ..backends import obstacles
+from ..errors import SandboxError
+from ..images import runtimes
+from ..images.download import Progress
+from ..policy import resolve
+from ..state import state_home
+from .policy import DEFAULT_KERNEL, kernel_config
+
+
+@click.command("setup")
+@click.option(
+    "--runsc-source",
+    type=click.Choice(["auto", *runtimes.SOURCES], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Where gVisor comes from. auto keeps the last choice, else takes the first that works.",
+)
+@click.option("--kernel", default=DEFAULT_KERNEL, show_default=True, help="The kernelspec to build for.")
+@click.option("--runtimes-only", is_flag=True, help="Start nothing, as when building a container image.")
+def setup_command(runsc_source: str, kernel: str, runtimes_only: bool) -> None:
+    """Get the runtimes, and build the image and snapshot. Needs no root, and is safe to repeat."""
+    config = kernel_config(kernel)
+    python = config.pop("python", sys.executable)
+    policy = resolve(Path.cwd(), kernelspec=config).policy
+    state = state_home()
+
+    runsc = runtimes.install_runsc(state, runsc_source, click.echo, _progress())
+    click.echo(f"gVisor: {runsc} ({runtimes.runsc_release(runsc) or 'no release date'})")
+    if runtimes_only:
+        return
+    if found := obstacles.explain():
+        raise SandboxError("\n".join(["No sandbox can start on this machine yet.", *found]))
+
+    from ..supervisor.client import prepare
+
+    click.echo(f"Building the image and snapshot for {python}")
+    started = time.monotonic()
+    isolation = prepare(policy, python, state)
+    click.echo(f"Ready after {time.monotonic() - started:.1f} s: {kernel} runs with {isolation} isolation.")
+
+
+def _progress() -> Progress | None:
+    """One line that redraws itself. It has no thread, as building a snapshot forks."""
+
+    def show(done: int, total: int | None) -> None:
+        line = f"  {done / 1e6:.0f}" + (f" of {total / 1e6:.0f} MB" if total else " MB")
+        click.echo(f"{line}\x1b[K\r", nl=done == total, err=True)
+
+    return show if sys.stderr.isatty() else None
