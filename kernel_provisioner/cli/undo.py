@@ -4,16 +4,18 @@ import io
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import click
 
-from ..audit import resolve_id
+from ..audit import AuditLog, log_path, resolve_id
+from ..audit.store import is_live
 from ..errors import SandboxError
 from ..gates.files import undo
 from ..gates.files.undo import Change, Entry
 from ..state import state_home
+from ..supervisor import client
 from .text import inert
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -39,6 +41,20 @@ def _inert_errors() -> Iterator[None]:
         raise click.ClickException(inert(f"{conflict}\n{advice}", keep="\n")) from None
     except (SandboxError, OSError) as error:
         raise click.ClickException(inert(str(error))) from None
+
+
+def _audit(kernel_id: str, detail: str) -> None:
+    """Note an undo in the kernel's log. While the kernel runs, only its warden may write there."""
+    state = state_home()
+    try:
+        if is_live(log_path(state, kernel_id)):
+            with suppress(SandboxError):  # It may be ending.
+                client.request({"op": "undone", "id": kernel_id, "detail": detail}, state)
+                return
+        with closing(AuditLog.open(state, kernel_id, max_size=None)) as log:
+            log.append("policy", {"action": "undo", "detail": detail}, cell=None)
+    except (SandboxError, OSError) as error:
+        click.echo(f"Warning: this undo is not in the audit log. {error}", err=True)
 
 
 def _side(entry: Entry) -> str:
@@ -117,8 +133,15 @@ def undo_command(kernel: str, cell: int | None, redo: bool, force: bool, as_json
     if redo and cell is not None:
         raise click.UsageError("--redo takes back the whole of the last undo, so it takes no --cell.")
     store = _store(kernel)
+    what = ("to before the last undo" if redo else f"to before cell {cell or 1}") + ", forced" * force
     with _inert_errors():
-        result = undo.redo(store, force) if redo else undo.undo(store, cell or 1, force)
+        try:
+            result = undo.redo(store, force) if redo else undo.undo(store, cell or 1, force)
+        except (undo.Stopped, KeyboardInterrupt):
+            _audit(store.name, f"{what}: stopped halfway")
+            raise
+    if result.restored:
+        _audit(store.name, f"{what}: {len(result.restored)} taken back, {len(result.left)} left")
     for change in result.restored + result.left:
         if as_json:
             click.echo(json.dumps(change.to_json() | {"restored": not change.unrestorable}))

@@ -15,6 +15,7 @@ Invariants:
 from .listing import Change, Entry, text_diff
 from .plan import Problem
 from .recorder import Recorder
+from .restoration import Stopped
 from .step import CannotKeep
 from .store import Conflict, Result, changes, gaps, redo, undo
 
@@ -26,6 +27,7 @@ __all__ = [
     "Problem",
     "Recorder",
     "Result",
+    "Stopped",
     "changes",
     "gaps",
     "redo",

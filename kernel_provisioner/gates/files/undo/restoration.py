@@ -30,6 +30,10 @@ from .tree import (
 )
 
 
+class Stopped(SandboxError):
+    """An undo met an error halfway. It can be repeated."""
+
+
 class Restoration:
     def __init__(self, tree: Tree, originals: Originals, step: Step, comparison: Comparison) -> None:
         self._tree, self._originals, self._step, self._comparison = tree, originals, step, comparison
@@ -51,9 +55,13 @@ class Restoration:
         replaced = [difference for difference in self._work.values() if not difference.in_place]
         vacated = self._set_moved_files_aside(replaced)
         for difference in reversed(replaced):
-            if difference.now and difference.path not in vacated:
-                self._clear(difference.path, difference.now, difference.was)
-        for path, difference in self._work.items():
+            path, was, now = difference.path, difference.was, difference.now
+            # A file is replaced in one move.
+            if now and path not in vacated and not (now.is_file and was and not was.is_folder):
+                self._clear(path, now)
+                vacated.add(path)
+        # Links go first and come back last, so that a kill leaves none of two times side by side.
+        for path, difference in sorted(self._work.items(), key=lambda item: _is_link(item[1].was)):
             if difference.was:
                 with self._operation(path):
                     self._restore(difference, difference.was, None if path in vacated else difference.now)
@@ -70,7 +78,7 @@ class Restoration:
         except (OSError, CannotKeep) as error:
             with suppress(OSError):
                 self._step.settle()
-            raise SandboxError(
+            raise Stopped(
                 f"Stopped at {path}: {reason_of(error)}. Nothing is lost; run the command again to go on."
             ) from error
 
@@ -140,9 +148,7 @@ class Restoration:
                 vacated.add(path)
         return vacated
 
-    def _clear(self, path: str, now: State, was: State | None) -> None:
-        if was and not was.is_folder and not now.is_folder:
-            return  # it is replaced in one move
+    def _clear(self, path: str, now: State) -> None:
         with self._operation(path), self._tree.at(path) as (folder, name):
             self._expect(path, now)
             self._step.remove(path)
@@ -161,7 +167,7 @@ class Restoration:
             self._set_mode_and_time(path, now, was)
         else:
             made = self._make(parent(path), was, difference.was_contents)
-            self._expect(path, None if now and now.is_folder else now)
+            self._expect(path, now)
             self._rename(made, path)
             self._twins.setdefault(was.identity, path)
 
@@ -225,6 +231,10 @@ class Restoration:
     @staticmethod
     def _temporary(folder: str) -> str:
         return child(folder, TEMPORARY + secrets.token_hex(8))
+
+
+def _is_link(state: State | None) -> bool:
+    return bool(state and state.target)
 
 
 def _set_owner(name: str, folder: int, was: State) -> bool:
