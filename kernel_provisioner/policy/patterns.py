@@ -34,9 +34,20 @@ def _checked(pattern: str) -> str:
         problem = 'looks like several patterns. Write them as a list: ["a", "b"].'
     elif len(body) > MAX_LENGTH or len(re.findall(r"\*+", body)) > MAX_WILDCARDS:
         problem = f"is too complex. The most is {MAX_LENGTH} characters and {MAX_WILDCARDS} wildcards."
+    elif "[" in body and not _compiles(body.lower()):
+        problem = "has a '[' that starts no valid set of characters. Put a backslash before it."
     else:
         return sign + body
     raise PolicyError(f"{quoted(pattern)} {problem}")
+
+
+def _compiles(pattern: str) -> bool:
+    from pathspec import GitIgnoreSpec
+
+    try:
+        return any(each.regex for each in GitIgnoreSpec.from_lines([pattern]).patterns)
+    except (ValueError, re.error):
+        return False
 
 
 def is_anchored(pattern: str) -> bool:
@@ -75,4 +86,4 @@ def rebase(pattern: str, written_in: Path, root: Path) -> list[str]:
 def _matches(name: str, part: str) -> bool:
     # fnmatch has no backslash, and spells a negated class with "!" only.
     unescaped = re.sub(r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], part.replace("[^", "[!"))
-    return fnmatchcase(name, unescaped)
+    return fnmatchcase(name.casefold(), unescaped.casefold())  # The files gate ignores case too.

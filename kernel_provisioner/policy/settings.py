@@ -331,12 +331,13 @@ def parse_settings(table: Mapping[str, Any], where: str, *, ceilings: bool = Fal
     """One layer as it was written, in canonical values. A None leaves its setting to the other layers."""
     special = _CEILING_PARSERS if ceilings else {}
     parsed = {}
-    for name, value in canonical_names(table, where, SETTINGS).items():
-        if value is not None:
-            try:
+    given = {key: value for key, value in table.items() if value is not None or key not in SETTINGS}
+    for name, value in canonical_names(given, where, SETTINGS).items():
+        try:
+            if value is not None:
                 parsed[name] = special.get(name, SETTINGS[name].parse)(value)
-            except SandboxError as error:
-                raise PolicyError(f"{where}: {name}: {error}") from None
+        except SandboxError as error:
+            raise PolicyError(f"{where}: {name}: {error}") from None
     return parsed
 
 

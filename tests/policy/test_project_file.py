@@ -129,7 +129,7 @@ def test_an_odd_file_is_refused_at_once(machine, make, says):
 def test_a_new_repository_in_a_subfolder_uncovers_nothing(machine, layer):
     """The sandbox can run `git init`, which moves the next kernel's root."""
     inner = machine.folder("repo/notebooks/.git").parent
-    hide = machine.resolve(inner, **{layer: 'hide = "notebooks/answers.csv"'}).policy.hide
+    hide = machine.resolve(inner, **{layer: 'hide = "Notebooks/answers.csv"'}).policy.hide
     assert pathspec.GitIgnoreSpec.from_lines(hide).match_file("answers.csv")
 
 

@@ -70,6 +70,8 @@ def test_spellings(name, written, meant):
         ("hide", "../secret", "can match nothing"),
         ("hide", "~/secret", "can match nothing"),
         ("hide", "data\\raw", "Separate folders with '/'"),
+        ("hide", "[z-a].csv", "no valid set"),
+        ("hide", "data[1", "no valid set"),
         ("hide", "#notes#", "comment"),
         ("hide", "a\n!.env", "line break"),
         ("protect", "*a" * 20, "too complex"),
@@ -86,7 +88,7 @@ def test_a_bad_value_names_the_file_the_key_and_the_cause(name, written, says):
 
 
 def test_keys_are_forgiven_but_never_guessed():
-    assert parse_settings({"Cell-Timeout": 1}, "here") == {"cell_timeout": 1}
+    assert parse_settings({"Cell-Timeout": 1, "cell_timeout": None}, "here") == {"cell_timeout": 1}
     with pytest.raises(PolicyError, match=r"here: unknown key 'cell_timout'\. Did you mean 'cell_timeout'"):
         parse_settings({"cell_timout": 1}, "here")
     with pytest.raises(PolicyError, match="memory is given twice"):
