@@ -47,7 +47,7 @@ def start_gate(tmp_path_factory, closing, authority):
         folder = tmp_path_factory.mktemp("gate")
         authority.cert_pem.write_to_path(folder / "ca.pem")
         gate = closing(Gate(folder, names, limits))
-        base = {"HOME": str(folder), "SSL_CERT_FILE": str(folder / "ca.pem"), "PIP_CONFIG_FILE": "/dev/null"}
+        base = {"SSL_CERT_FILE": str(folder / "ca.pem"), "PIP_CONFIG_FILE": "/dev/null"}
         gate.claim(allow, base | (environ or {}), **settings)
         return gate
 

@@ -80,6 +80,9 @@ class Gate:
 
     def ask(self, op, **message):
         self.link.send({"op": op, **message})
+        return self.answer()
+
+    def answer(self):
         answer = self._answers.get(timeout=PATIENCE)
         if answer["event"] == "failed":
             raise SandboxError(answer["text"])
@@ -89,7 +92,13 @@ class Gate:
         policy = Policy(allow_hosts=tuple(allow), secrets=parse_secrets(secrets or {}), **settings).to_json()
         python = self.path.parent / "venv/bin/python"
         answer = self.ask(
-            "claim", policy=policy, environ=environ, python=str(python), id="abcd1234-5", shared=shared
+            "claim",
+            policy=policy,
+            environ=environ,
+            python=str(python),
+            home=str(self.path.parent),
+            id="abcd1234-5",
+            shared=shared,
         )
         self.env, self.guest = answer["env"], answer["guest"]
 

@@ -28,7 +28,8 @@ _PIP_VARIABLES = {
 class Claim:
     def __init__(self, message: Mapping[str, Any]) -> None:
         policy = self._policy = message["policy"]
-        self._environ, self._python = message["environ"], message["python"]
+        self._environ = {"HOME": message["home"], **message["environ"]}
+        self._python = message["python"]
         self.rules = Rules(policy["allow_hosts"], policy["deny_hosts"], policy["inspect_hosts"])
         self.secrets = secrets.load(policy, self._environ, message.get("shared", ()))
         self.trust = Trust(self._environ)

@@ -29,7 +29,7 @@ def read_settings(python: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 def read_netrc(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """The user and password for each machine that is named. As in pip, a broken file counts as none."""
-    path = environ.get("NETRC") or _home(environ) / ".netrc"
+    path = environ.get("NETRC") or Path(environ["HOME"], ".netrc")
     with suppress(OSError, UnicodeError, netrc.NetrcParseError):
         hosts = netrc.netrc(path).hosts
         return {host: (user or account or "", word or "") for host, (user, account, word) in hosts.items()}
@@ -40,10 +40,6 @@ def _key(name: str) -> str:
     return name.lower().replace("_", "-").removeprefix("--")
 
 
-def _home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("HOME") or Path.home())
-
-
 def _files(python: str, environ: Mapping[str, str]) -> list[Path]:
     """In pip's order: later files win."""
     chosen = environ.get("PIP_CONFIG_FILE")
@@ -52,8 +48,8 @@ def _files(python: str, environ: Mapping[str, str]) -> list[Path]:
     shared = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     files = [*(Path(folder, "pip/pip.conf") for folder in shared), Path("/etc/pip.conf")]
     if not (chosen and os.path.exists(chosen)):
-        own = environ.get("XDG_CONFIG_HOME") or _home(environ) / ".config"
-        files += [_home(environ) / ".pip/pip.conf", Path(own, "pip/pip.conf")]
+        own = environ.get("XDG_CONFIG_HOME") or Path(environ["HOME"], ".config")
+        files += [Path(environ["HOME"], ".pip/pip.conf"), Path(own, "pip/pip.conf")]
     prefix = Path(python).parent.parent
     if not (prefix / "pyvenv.cfg").exists():
         prefix = Path(os.path.realpath(python)).parent.parent

@@ -94,7 +94,7 @@ def load(policy: Mapping[str, Any], environ: Mapping[str, str], shared: Iterable
 
 
 def _read_file(name: str, source: str, environ: Mapping[str, str], shared: Iterable[str]) -> bytes:
-    path = Path(environ.get("HOME") or Path.home(), source[2:]) if source.startswith("~/") else Path(source)
+    path = Path(environ["HOME"], source[2:]) if source.startswith("~/") else Path(source)
     # A link that the guest can change counts as much as a file that it can read.
     steps = [Path(os.path.realpath(each)) for each in (path, *path.parents)]
     for folder in shared:
