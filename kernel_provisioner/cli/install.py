@@ -76,10 +76,15 @@ def install_command(
     if target.exists() and PROVISIONER.encode() not in target.read_bytes() and not force:
         raise SandboxError(f"{target} is a kernel that is not sandboxed. Choose another --name, or --force.")
     default = "Sandboxed Python" if name == DEFAULT_KERNEL else f"Sandboxed Python ({name})"
-    folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".kernel.json.{os.getpid()}"
-    partial.write_text(json.dumps(kernelspec(display_name or default, config), indent=2) + "\n")
-    partial.replace(target)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps(kernelspec(display_name or default, config), indent=2) + "\n")
+        partial.replace(target)
+    except OSError as error:
+        raise SandboxError(
+            f"Cannot write {target}: {error.strerror}. Instead, give --user and a new --name."
+        ) from None
     click.echo(f"Installed the kernel {name} in {folder}")
     if config and name == DEFAULT_KERNEL and folder == own:
         click.echo(

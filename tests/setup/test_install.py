@@ -61,6 +61,7 @@ def test_installed_settings_come_into_force(command, tmp_path):
         (["--profile", "hostile", "--isolation", "gvisor"], 1, "needs a microVM"),
         (["--python", "/no/where"], 1, "no Python at"),
         (["--python", "false"], 1, "does not run as a Python"),
+        (["--prefix", "/dev/null"], 1, "give --user"),
         (["--name", "../up"], 2, "--name"),
         (["--secrets", "KEY=hunter2"], 2, "write each as"),
         (["--user", "--sys-prefix"], 2, "only one"),
