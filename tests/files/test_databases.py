@@ -19,8 +19,8 @@ def eventually(gate, script):
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal", "off"])
-def test_the_second_writer_is_refused_until_the_first_lets_go(start, project, journal):
-    first, second = start().mount().claim(), start("another").mount().claim()
+def test_the_second_writer_is_refused_until_the_first_lets_go(new_gate, project, journal):
+    first, second = new_gate().mount().claim(), new_gate("another").mount().claim()
     first.shell(WRITE.format(f"pragma journal_mode={journal}; create table t(x); insert into t values (1)"))
     with (first.inside / "db").open("r+b"):
         first.shell(WRITE.format("insert into t values (2)"))
@@ -33,8 +33,8 @@ def test_the_second_writer_is_refused_until_the_first_lets_go(start, project, jo
         assert database.execute("select x from t").fetchall() == [(1,), (2,), (3,)]
 
 
-def test_one_that_opened_it_while_it_was_empty_is_refused_too(start):
-    first, second = start().mount().claim(), start("another").mount().claim()
+def test_one_that_opened_it_while_it_was_empty_is_refused_too(new_gate):
+    first, second = new_gate().mount().claim(), new_gate("another").mount().claim()
     with (second.inside / "db").open("w+b", buffering=0) as early:
         first.shell(WRITE.format("create table t(x)"))
         refused(early.write, b"x")

@@ -28,8 +28,8 @@ def settles_at(gate, used):
 
 
 @pytest.fixture
-def gate(start):
-    return start().mount().claim(disk=MIB)
+def gate(new_gate):
+    return new_gate().mount().claim(disk=MIB)
 
 
 def test_scratch_and_project_share_the_limit(gate):
@@ -89,7 +89,7 @@ def test_a_project_that_shrank_may_grow_back_but_gives_scratch_nothing(gate, pro
     (gate.inside / "data").write_bytes(bytes(3 * MIB))
 
 
-def test_a_restart_keeps_the_count(start, gate):
+def test_a_restart_keeps_the_count(new_gate, gate):
     (gate.tmp / "locked").mkdir()
     (gate.tmp / "locked/a").write_bytes(bytes(1000))
     os.link(gate.tmp / "locked/a", gate.tmp / "twin")
@@ -97,7 +97,7 @@ def test_a_restart_keeps_the_count(start, gate):
     (gate.inside / "b").write_bytes(bytes(500))
     ended = gate.ask("close")
     assert (ended["disk"], ended["growth"]) == (4 * BLOCK + 1500, BLOCK + 500)
-    assert start().mount().claim(disk=MIB, growth=ended["growth"]).cell(1) == ended
+    assert new_gate().mount().claim(disk=MIB, growth=ended["growth"]).cell(1) == ended
 
 
 def test_a_microvms_own_disk_counts(gate):

@@ -74,12 +74,12 @@ def test_a_new_repository_cannot_be_made_to_run_anything(gate, script):
     assert gate.records(verdict="denied") and gate.notes()
 
 
-def test_a_bare_repository_and_what_the_config_names_are_protected(repository, start):
+def test_a_bare_repository_and_what_the_config_names_are_protected(repository, new_gate):
     on_host(repository, "init", "--bare", "store")
     on_host(repository, "config", "core.hooksPath", "tools/githooks")
     on_host(repository, "config", "include.path", "../shared.cfg")
     plant(repository, {".git/hooks/pre-commit": "", "tools/x": "", "app/hooks/x": "", "app/config": ""})
-    gate = start().mount().claim()
+    gate = new_gate().mount().claim()
     for path in ("store/config", "store/hooks/update", "shared.cfg", ".pre-commit-config.yaml"):
         refused(open, gate.inside / path, "w")
     refused(os.mkdir, gate.inside / "tools/githooks")

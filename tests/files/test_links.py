@@ -48,9 +48,9 @@ def test_a_link_cannot_be_moved_to_where_it_leads_out(gate):
 
 
 @pytest.mark.parametrize("by", ["itself", "another sandbox"])
-def test_a_link_cannot_be_redirected_later(start, project, by):
-    first = start().mount().claim()
-    second = first if by == "itself" else start("another").mount().claim()
+def test_a_link_cannot_be_redirected_later(new_gate, project, by):
+    first = new_gate().mount().claim()
+    second = first if by == "itself" else new_gate("another").mount().claim()
     plant(second.inside, {"deep/er/file": ""})
     (second.inside / "down").symlink_to("deep/er")
     (first.inside / "one").symlink_to("step/../x")
@@ -61,11 +61,11 @@ def test_a_link_cannot_be_redirected_later(start, project, by):
     refused(os.rename, second.inside / "here", second.inside / "step")
 
 
-def test_the_users_outward_link_cannot_be_built_upon(start, project, tmp_path):
+def test_the_users_outward_link_cannot_be_built_upon(new_gate, project, tmp_path):
     (project / "data").mkdir()
     (project / "data/out").symlink_to(tmp_path)
     (project / "Out").symlink_to(tmp_path)
-    gate = start().mount().claim()
+    gate = new_gate().mount().claim()
     refused(os.symlink, "data/out/x", gate.inside / "a")
     refused(os.symlink, "Out/x", gate.inside / "out")
     (gate.inside / "a").symlink_to("b/out/x")
@@ -75,7 +75,7 @@ def test_the_users_outward_link_cannot_be_built_upon(start, project, tmp_path):
     (gate.inside / "Out").unlink()
 
 
-def test_what_a_protected_or_hidden_link_leads_to_shares_its_rule(start, project):
+def test_what_a_protected_or_hidden_link_leads_to_shares_its_rule(new_gate, project):
     plant(project, {"scripts/check": "", "config/dev": "k", "store/raw/x": "", ".git/hooks/a.sample": ""})
     for name, target in (
         (".git/hooks/pre-push", "../../tools/check"),
@@ -85,7 +85,7 @@ def test_what_a_protected_or_hidden_link_leads_to_shares_its_rule(start, project
         ("data", "store"),
     ):
         (project / name).symlink_to(target)
-    gate = start().mount().claim(protect=["/data/raw"])
+    gate = new_gate().mount().claim(protect=["/data/raw"])
     with pytest.raises(FileNotFoundError):
         (gate.inside / "config/dev").read_text()
     refused(open, gate.inside / "scripts/check", "w")

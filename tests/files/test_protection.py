@@ -21,9 +21,9 @@ from .gate import plant, refused, snapshot
         ("line\nbreak/.mcp.json", ".mcp.json"),
     ],
 )
-def test_a_protected_file_can_be_read_and_not_changed(start, project, path, rule):
+def test_a_protected_file_can_be_read_and_not_changed(new_gate, project, path, rule):
     plant(project, {path: "mine", "other": "theirs"})
-    before, gate = snapshot(project), start().mount().claim()
+    before, gate = snapshot(project), new_gate().mount().claim()
     file, other = gate.inside / path, gate.inside / "other"
     assert file.read_text() == "mine"
     refused(open, file, "a")
@@ -56,8 +56,8 @@ def test_a_name_is_protected_before_it_exists_however_it_is_spelled(gate, projec
     assert snapshot(project) == before
 
 
-def test_a_pattern_cannot_be_dodged_by_bringing_its_parent(start, project):
-    gate = start().mount().claim(protect=["/data/raw"], hide=["/private/*.txt"])
+def test_a_pattern_cannot_be_dodged_by_bringing_its_parent(new_gate, project):
+    gate = new_gate().mount().claim(protect=["/data/raw"], hide=["/private/*.txt"])
     plant(gate.inside, {"staged/raw/x": "", "staged/a.txt": "", "harmless/x": ""})
     for name in ("data", "private"):
         refused(os.rename, gate.inside / "staged", gate.inside / name)
@@ -66,11 +66,11 @@ def test_a_pattern_cannot_be_dodged_by_bringing_its_parent(start, project):
     assert sorted(os.listdir(project)) == ["data", "staged"]
 
 
-def test_hidden_files_are_invisible_and_looking_for_one_is_noted(start, project, tmp_path):
+def test_hidden_files_are_invisible_and_looking_for_one_is_noted(new_gate, project, tmp_path):
     files = {".env": "k", "keys/id_ed25519": "k", "a.secret": "k", ".env.example": "", "seen": ""}
     plant(project, files)
     plant(tmp_path / "data", files)
-    gate = start().mount().claim(mounts=[tmp_path / "data"], hide=["*.secret"])
+    gate = new_gate().mount().claim(mounts=[tmp_path / "data"], hide=["*.secret"])
     for folder in (gate.inside, gate.root / "mount0"):
         assert sorted(os.listdir(folder)) == [".env.example", "keys", "seen"]
         assert os.listdir(folder / "keys") == []
@@ -86,17 +86,21 @@ def test_hidden_files_are_invisible_and_looking_for_one_is_noted(start, project,
     assert (project / ".env").read_text() == "k"
 
 
-def test_a_mount_above_the_project_shows_nothing_that_is_hidden_in_it_nor_our_state(start, project, tmp_path):
+def test_a_mount_above_the_project_shows_nothing_that_is_hidden_in_it_nor_our_state(
+    new_gate, project, tmp_path
+):
     plant(project, {"private": "k", "public": ""})
-    gate = start().mount().claim(mounts=[tmp_path], hide=["/private"])
+    gate = new_gate().mount().claim(mounts=[tmp_path], hide=["/private"])
     assert os.listdir(gate.root / "mount0/project") == ["public"]
     assert not (gate.root / "mount0/state").exists()
 
 
-def test_the_user_can_lift_an_entry(start, project):
+def test_the_user_can_lift_an_entry(new_gate, project):
     plant(project, {".env": "k", ".vscode/settings.json": "", "a.ipynb": "", ".git/hooks/x": ""})
     gate = (
-        start().mount().claim(hide=["!.env"], protect=["!.vscode/settings.json", "!*.ipynb", "!.git/hooks"])
+        new_gate()
+        .mount()
+        .claim(hide=["!.env"], protect=["!.vscode/settings.json", "!*.ipynb", "!.git/hooks"])
     )
     assert (gate.inside / ".env").read_text() == "k"
     for path in (".vscode/settings.json", "a.ipynb", ".git/hooks/x"):
@@ -104,33 +108,33 @@ def test_the_user_can_lift_an_entry(start, project):
     refused(open, gate.inside / ".vscode/tasks.json", "w")
 
 
-def test_environments_are_protected_whatever_they_are_called(start, project):
+def test_environments_are_protected_whatever_they_are_called(new_gate, project):
     plant(project, {"tools/py/lib/a.py": "", "other/pyvenv.cfg": "", "conda/conda-meta/history": ""})
-    gate = start().mount().claim(environments=[project / "tools/py", "/usr"])
+    gate = new_gate().mount().claim(environments=[project / "tools/py", "/usr"])
     for path in ("tools/py/lib/a.pth", "other/a.pth", "conda/a.pth"):
         refused(open, gate.inside / path, "w")
     refused(os.rename, gate.inside / "tools", gate.inside / "moved")
     (gate.inside / "tools/script.py").touch()
 
 
-def test_a_new_environment_works_and_stays_the_sandboxs_after_a_restart(start):
-    gate = start().mount().claim()
+def test_a_new_environment_works_and_stays_the_sandboxs_after_a_restart(new_gate):
+    gate = new_gate().mount().claim()
     gate.shell("/usr/bin/python3 -m venv --without-pip env; env/bin/python -c 'import os'")
     assert gate.notes() == []
     gate.ask("close")
-    start().mount().claim().shell("touch env/lib/more; mv env moved; rm -r moved")
+    new_gate().mount().claim().shell("touch env/lib/more; mv env moved; rm -r moved")
 
 
-def test_a_notebook_is_the_sandboxs_until_the_host_saves_it(start, project):
-    gate = start().mount().claim()
+def test_a_notebook_is_the_sandboxs_until_the_host_saves_it(new_gate, project):
+    gate = new_gate().mount().claim()
     plant(gate.inside, {"out/a.ipynb": "1", "out/draft": "1"})
     (gate.inside / "out/draft").rename(gate.inside / "out/b.ipynb")
     (gate.inside / "out").rename(gate.inside / "done")
     gate.cell()
     gate.stop()
-    gate = start().mount().claim()
+    gate = new_gate().mount().claim()
     (gate.inside / "done/b.ipynb").write_text("2")
-    refused(open, start("another").mount().claim().inside / "done/b.ipynb", "a")
+    refused(open, new_gate("another").mount().claim().inside / "done/b.ipynb", "a")
     with (gate.inside / "done/a.ipynb").open("r+b", buffering=0) as held:
         held.write(b"2")
         (project / "done/a.ipynb").write_text("saved")
@@ -155,11 +159,11 @@ def test_an_open_file_that_the_host_moves_to_a_protected_name_cannot_be_written(
     assert (project / ".envrc").read_text() == ""
 
 
-def test_hard_links_that_are_already_there(start, project, tmp_path):
+def test_hard_links_that_are_already_there(new_gate, project, tmp_path):
     plant(tmp_path, {"outside": "", "project/.envrc": "", "project/.env": "k", "project/plain": ""})
     for old, new in (("../outside", "a"), (".envrc", "b"), (".env", "c"), ("plain", "twin")):
         os.link(project / old, project / new)
-    gate = start().mount().claim()
+    gate = new_gate().mount().claim()
     for name in "abc":
         refused(open, gate.inside / name, "a")
         refused(os.chmod, gate.inside / name, 0o777)

@@ -39,9 +39,9 @@ def test_writes_fold_into_one_record_for_each_cell(gate):
             assert len(gate.records(op="write", path="state", bytes=100)) == cell
 
 
-def test_a_killed_gate_has_named_every_file_that_it_changed(start, project):
+def test_a_killed_gate_has_named_every_file_that_it_changed(new_gate, project):
     plant(project, {"old": ""})
-    gate = start().mount().claim()
+    gate = new_gate().mount().claim()
     gate.shell("echo more >> old; echo x > new")
     gate.stop()
     named = [(event["fields"]["op"], event["fields"]["path"]) for event in gate.events]

@@ -14,8 +14,8 @@ import pytest
 from kernel_provisioner.gates.files import tree
 
 
-def test_the_root_is_empty_and_read_only_until_the_claim(start):
-    gate = start().mount()
+def test_the_root_is_empty_and_read_only_until_the_claim(new_gate):
+    gate = new_gate().mount()
     assert os.listdir(gate.root) == []
     assert not gate.inside.exists()
     with pytest.raises(PermissionError):
@@ -25,8 +25,8 @@ def test_the_root_is_empty_and_read_only_until_the_claim(start):
     assert gate.inside.is_dir()
 
 
-def test_a_claim_that_fails_says_why_and_shares_nothing(start, tmp_path):
-    gate = start().mount().claim(mounts=[tmp_path / "missing"], expect="failed")
+def test_a_claim_that_fails_says_why_and_shares_nothing(new_gate, tmp_path):
+    gate = new_gate().mount().claim(mounts=[tmp_path / "missing"], expect="failed")
     assert os.listdir(gate.root) == []
 
 
@@ -119,12 +119,12 @@ def test_a_large_folder_is_listed_whole_while_it_is_emptied(gate, project):
     assert sorted(seen) == sorted(names)
 
 
-def test_read_only_shares_refuse_every_change(start, project, tmp_path):
+def test_read_only_shares_refuse_every_change(new_gate, project, tmp_path):
     (tmp_path / "data").mkdir()
     for folder in (project, tmp_path / "data"):
         (folder / "file").write_text("kept")
         (folder / "empty").mkdir()
-    gate = start().mount().claim(writable=False, mounts=[tmp_path / "data"])
+    gate = new_gate().mount().claim(writable=False, mounts=[tmp_path / "data"])
     for folder in (gate.inside, gate.root / "mount0"):
         file = folder / "file"
         for change, *arguments in (
@@ -152,17 +152,17 @@ def test_read_only_shares_refuse_every_change(start, project, tmp_path):
     assert {record["rule"] for record in gate.records(verdict="denied")} == {"project_mode", "mounts"}
 
 
-def test_a_single_file_is_shared_without_its_neighbours_and_follows_an_editor(start, tmp_path):
+def test_a_single_file_is_shared_without_its_neighbours_and_follows_an_editor(new_gate, tmp_path):
     (tmp_path / "module.py").write_text("old")
-    gate = start().mount().claim(mounts=[tmp_path / "module.py"])
+    gate = new_gate().mount().claim(mounts=[tmp_path / "module.py"])
     assert (gate.root / "mount0").read_text() == "old"
     (tmp_path / "saved").write_text("newer")
     (tmp_path / "saved").rename(tmp_path / "module.py")
     assert (gate.root / "mount0").read_text() == "newer"
 
 
-def test_more_files_can_be_open_than_the_gate_has_descriptors(start, project):
-    gate = start(before=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))).mount().claim()
+def test_more_files_can_be_open_than_the_gate_has_descriptors(new_gate, project):
+    gate = new_gate(before=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))).mount().claim()
     with ExitStack() as stack:
         files = [stack.enter_context((gate.inside / str(n)).open("w+b", buffering=0)) for n in range(300)]
         (gate.inside / "0").unlink()
@@ -174,8 +174,19 @@ def test_more_files_can_be_open_than_the_gate_has_descriptors(start, project):
     assert {path.read_bytes() for path in project.iterdir()} == {b"xx"}
 
 
-def test_nodes_past_the_bound_are_looked_up_again(start):
-    gate = start(before=lambda: setattr(tree, "MAX_NODES", 40)).mount().claim()
+def test_nodes_past_the_bound_are_looked_up_again(new_gate):
+    gate = new_gate(before=lambda: setattr(tree, "MAX_NODES", 40)).mount().claim()
     for number in range(100):
         (gate.tmp / str(number)).write_text(str(number))
     assert [(gate.tmp / str(number)).read_text() for number in range(100)] == list(map(str, range(100)))
+
+
+def test_an_open_file_is_still_written_after_it_has_changed_its_name(gate, project):
+    with (gate.inside / "log").open("wb", buffering=0) as log:
+        (project / "log").rename(project / "moved")
+        log.write(b"one")
+        os.link(project / "moved", project / "twin")
+        (project / "moved").unlink()
+        log.write(b"two")
+    assert (project / "twin").read_bytes() == b"onetwo"
+    assert [record["path"] for record in gate.records(op="write")] == ["moved", "twin"]

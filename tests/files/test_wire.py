@@ -59,12 +59,12 @@ def faults(gate):
 
 
 @pytest.fixture
-def guest(start, project, tmp_path):
+def guest(new_gate, project, tmp_path):
     plant(tmp_path, {"outside/secret": "s", "project/.envrc": "mine", "project/file": "text"})
     (project / "out").symlink_to(tmp_path / "outside")
     (project / "secret").symlink_to(tmp_path / "outside/secret")
     os.mkfifo(project / "fifo")
-    gate = start()
+    gate = new_gate()
     guest = Guest(gate)
     guest.gate = gate.claim()
     return guest
@@ -134,9 +134,9 @@ def test_writing_to_a_setuid_program_clears_the_bit(guest):
     assert stat.S_IMODE((guest.gate.project / "file").stat().st_mode) == 0o755
 
 
-def test_handles_are_bounded(start, project):
+def test_handles_are_bounded(new_gate, project):
     plant(project, {"file": ""})
-    gate = start(before=lambda: setattr(handles, "MAX_HANDLES", 20))
+    gate = new_gate(before=lambda: setattr(handles, "MAX_HANDLES", 20))
     guest = Guest(gate)
     gate.claim()
     node = guest.find("project/file")

@@ -6,9 +6,12 @@ import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from .handles import OPEN_FLAGS
-from .tree import join, open_folder
+from .tree import Share, inode_of, join, open_folder, relative
+
+_MAX_SEARCHED = 200_000  # Entries that are searched for a file's other name.
 
 
 @contextmanager
@@ -91,6 +94,23 @@ def walk(
                         pending.append(child)
         finally:
             os.close(fd)
+
+
+def find_name(share: Share, fd: int, guess: str | None) -> str | None:
+    """A path in ``share`` of the file that ``fd`` holds, if it has one."""
+    status = os.fstat(fd)
+
+    def candidates() -> Iterator[str | None]:
+        yield guess
+        yield (named := relative(os.readlink(f"/proc/self/fd/{fd}"), share.path))
+        if named is not None:  # It was opened by a name in the share, which is gone.
+            entries = islice(walk(share.fd, ""), _MAX_SEARCHED)
+            yield from (path for path, entry in entries if entry.inode() == status.st_ino)
+
+    for path in filter(None, candidates()):
+        if (found := status_at(share.fd, path)) is not None and inode_of(found) == inode_of(status):
+            return path
+    return None
 
 
 def _unlock(root: int, path: str) -> None:

@@ -9,11 +9,11 @@ from kernel_provisioner.policy import Policy
 from .guards.authored import Authored
 from .guards.project import ProjectGuard
 from .guards.readonly import MountGuard, ReadOnlyGuard, ReadOnlyProjectGuard
-from .guards.rules import Rules, relative
+from .guards.rules import Rules
 from .guards.survey import Survey, add_environment
 from .guards.turn import Turn
 from .report import Report
-from .tree import Share
+from .tree import Share, relative
 
 
 def open_shares(claim: Message, policy: Policy, report: Report) -> list[Share]:

@@ -6,6 +6,7 @@ import stat
 import time
 
 from . import wire
+from .beneath import find_name, open_at
 from .guards.base import Refusal
 from .handles import Handle, Handles
 from .keeper import Keeper
@@ -60,6 +61,7 @@ class Contents:
         self._keeper = keeper
         self._reading = reading
         self._deleted: dict[Inode, int] = {}  # What each deleted file that is still open will give back.
+        self._found: dict[Inode, str] = {}  # Where open files that left their nodes were last seen.
 
     def open(self, id: int, body: memoryview) -> bytes:
         (flags,) = wire.OPEN_IN.unpack_from(body)
@@ -100,7 +102,8 @@ class Contents:
         return self._handles.open(node, os.O_RDONLY)
 
     def opened(self, node: Node, fd: int, access: int) -> bytes:
-        flags = wire.KEEP_CACHE if node.share.area == "scratch" else 0
+        is_cached = node.share.area == "scratch" and self._reading.seconds(node, os.fstat(fd))
+        flags = wire.KEEP_CACHE if is_cached else 0
         return wire.OPEN_OUT.pack(self._handles.add(node, fd, access).id, flags)
 
     def release(self, id: int, body: memoryview) -> bytes:
@@ -115,6 +118,7 @@ class Contents:
         self._handles.remove(handle)
         if not self._handles.is_open(handle.inode):
             self._quota.add(handle.node.share, -self._deleted.pop(handle.inode, 0))
+            self._found.pop(handle.inode, None)
         if handle.access != os.O_RDONLY and not self._handles.is_writable(handle.inode):
             handle.node.share.guard.closed(handle.inode)
 
@@ -242,8 +246,7 @@ class Contents:
         if path is None:
             return path, status, self._handles.held(node)
         node.share.guard.alter(path, status)
-        folder, name, _, _ = self._tree.locate(node)
-        fd = self._tree.borrow(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+        fd = self._tree.borrow(open_at(node.share.fd, path or node.share.leaf, os.O_PATH))
         if not node.is_same(os.fstat(fd)):
             raise wire.error(errno.ESTALE)
         self._keeper.before_change(node.share, path, contents=False)
@@ -269,11 +272,15 @@ class Contents:
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
-        status = os.fstat(self._handles.held(node))
+        status = os.fstat(fd := self._handles.held(node))
         if node.share.area == "scratch" or (status.st_nlink == 0 and node.share.area == "project"):
             return None, status
-        # It lives on under a name that we do not know: perhaps a protected one, or in undo's store.
-        raise wire.error(errno.ESTALE)
+        # The host has moved it, or it lives on under another name. That name is the one to judge.
+        path = find_name(node.share, fd, self._found.get(node.inode))
+        if path is None:
+            raise wire.error(errno.ESTALE)
+        self._found[node.inode] = path
+        return path, status
 
     def _prepare(self, node: Node, fd: int, path: str | None, status: os.stat_result, growth: int) -> None:
         self._quota.require(node.share, growth)

@@ -145,6 +145,7 @@ class Names:
             self._keeper.before_link(place.share, old, place.path)
             self._report.change(place.share, "link", old, to=place.path)
             os.link(old_name, place.name, src_dir_fd=old_folder, dst_dir_fd=folder, follow_symlinks=False)
+            self._tree.outdated.append(node.id)
             return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
 
     def unlink(self, id: int, body: memoryview) -> bytes:

@@ -62,17 +62,19 @@ class Reading:
         self._listings: OrderedDict[int, _Listing] = OrderedDict()
 
     def entry(self, node: Node, status: os.stat_result) -> bytes:
-        seconds = self._seconds(node, status)
+        seconds = self.seconds(node, status)
         return wire.ENTRY_OUT.pack(node.id, seconds, seconds) + self._tree.attributes(status)
 
     def attributes(self, node: Node, status: os.stat_result) -> bytes:
-        return wire.ATTR_OUT.pack(self._seconds(node, status)) + self._tree.attributes(status)
+        return wire.ATTR_OUT.pack(self.seconds(node, status)) + self._tree.attributes(status)
 
-    def _seconds(self, node: Node, status: os.stat_result) -> int:
+    def seconds(self, node: Node, status: os.stat_result) -> int:
         """For how long the guest's kernel may trust what it is told."""
+        if node.share.area != "scratch":
+            return 0
         # Each name of a file is a node of its own, and a change through one does not pass the others.
-        single = node.kind == stat.S_IFDIR or status.st_nlink == 1
-        return _SCRATCH_SECONDS if node.share.area == "scratch" and single else 0
+        is_alone = status.st_nlink == 1 and node.parent and node.opened == len(self._handles.on(node.inode))
+        return _SCRATCH_SECONDS if node.kind == stat.S_IFDIR or is_alone else 0
 
     def status(self, node: Node) -> os.stat_result:
         try:

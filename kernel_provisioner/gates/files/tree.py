@@ -27,6 +27,14 @@ def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
+def relative(path: str, folder: str) -> str | None:
+    """``path`` from ``folder``, if it is that or lies beneath it. Both are absolute, or both relative."""
+    if path == folder:
+        return ""
+    prefix = folder.rstrip("/") + "/" if folder else ""
+    return path[len(prefix) :] if path.startswith(prefix) else None
+
+
 def open_folder(root: int, path: str) -> int:
     """A new O_PATH descriptor of the folder at ``path`` beneath ``root``, following no link."""
     first, *rest = (path or ".").split("/")
@@ -109,6 +117,7 @@ class Tree:
         self._nodes: dict[int, Node] = {}
         self._last_id = wire.ROOT  # Ids are never used twice.
         self._devices: dict[int, int] = {}
+        self.outdated: list[int] = []  # Nodes whose attributes the guest must be told to drop.
         self._borrowed: list[int] = []
 
     def add(self, share: Share) -> None:

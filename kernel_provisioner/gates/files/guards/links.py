@@ -7,9 +7,8 @@ redirect the links whose trail it touches, so those are the ones to judge again.
 import re
 from collections.abc import Callable, Iterable
 
-from ..tree import join
+from ..tree import join, relative
 from .patterns import fold
-from .rules import relative
 
 View = Callable[[str], str | None]  # The target of the link at a path; None where there is no link.
 

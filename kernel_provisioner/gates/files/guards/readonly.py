@@ -3,9 +3,9 @@
 import os
 from typing import NoReturn
 
-from ..tree import Inode, Share, join
+from ..tree import Inode, Share, join, relative
 from .base import HIDDEN, PROTECTED, Guard, Refusal
-from .rules import Rules, relative
+from .rules import Rules
 from .survey import Survey
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..tree import Share
+from ..tree import Share, relative
 from . import links
 from .base import Refusal, quoted
 from .patterns import fold
-from .rules import Rules, relative
+from .rules import Rules
 from .survey import PATIENCE, Survey
 from .turn import Turn
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kernel_provisioner.policy import Policy
 
 from ..beneath import status_at
-from ..tree import Inode, Share, join
+from ..tree import Inode, Share, join, relative
 from . import git
 from .patterns import BUILT_IN_HIDDEN, BUILT_IN_PROTECTED, Patterns, fold
 
@@ -13,14 +13,6 @@ NOTEBOOK, ENVIRONMENT = "*.ipynb", "pyvenv.cfg"
 AUTHORABLE = (NOTEBOOK, ENVIRONMENT, git.CONFIG, git.SAMPLE)
 
 _UNDO_TEMPORARY = ".jupyter-sandbox-undo-"
-
-
-def relative(path: str, folder: str) -> str | None:
-    """``path`` from ``folder``, if it is that or lies beneath it. Both are absolute, or both relative."""
-    if path == folder:
-        return ""
-    prefix = folder.rstrip("/") + "/" if folder else ""
-    return path[len(prefix) :] if path.startswith(prefix) else None
 
 
 class Anchors:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from ..beneath import read_at, status_at, target_at, walk
-from ..tree import Share, inode_of, join
+from ..tree import Share, inode_of, join, relative
 from . import git, links
 from .authored import Authored
-from .rules import ENVIRONMENT, Rules, relative
+from .rules import ENVIRONMENT, Rules
 
 PATIENCE = 5.0  # Seconds that a request waits for a walk: some two million files on a local disk.
 _STEP = 0.002  # Seconds of a quiet moment, after which the gate looks for requests again.
