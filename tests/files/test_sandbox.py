@@ -40,8 +40,12 @@ def test_a_notebook_that_the_host_has_saved_is_no_longer_the_sandboxs(kernel):
 
 
 def test_git_and_sqlite_work(kernel):
-    script = f"git init -q one && cd one && date > f && git add f && {GIT} commit -qm x && git clone -q . ../two"
-    result = kernel.run(f"!{script} && cd ../two && git status --short && git diff && rm -rf ../one && echo done")
+    script = (
+        f"git init -q one && cd one && date > f && git add f && {GIT} commit -qm x && git clone -q . ../two"
+    )
+    result = kernel.run(
+        f"!{script} && cd ../two && git status --short && git diff && rm -rf ../one && echo done"
+    )
     assert (result.stdout.split(), result.stderr) == (["done"], "")
     statements = "pragma journal_mode=wal; create table t(x); insert into t values (1)"
     kernel.value(f"import sqlite3; d = sqlite3.connect('wal.db'); d.executescript({statements!r}); d.close()")

@@ -89,7 +89,9 @@ class Server:
         """Dropping attributes takes no lock in Linux, so unlike dropping a name it cannot wait on us."""
         while self._tree.outdated:
             body = wire.INVAL_INODE.pack(self._tree.outdated.pop(), -1, 0)
-            self._send(wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(body), wire.NOTIFY_INVAL_INODE, 0), body)
+            self._send(
+                wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(body), wire.NOTIFY_INVAL_INODE, 0), body
+            )
 
     def _init(self, id: int, body: memoryview) -> bytes:
         major, minor, readahead, features = wire.INIT_IN.unpack_from(body)
