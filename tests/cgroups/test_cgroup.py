@@ -42,7 +42,7 @@ def test_file_cache_is_not_counted_as_use():
                 for _ in range(32):
                     file.write(bytes(MIB))
             assert status_of(start(group, fill, [file.fileno()])) == 0
-            wait_for(lambda: group.usage().memory < 16 * MIB)
+            assert group.usage().memory < 16 * MIB
             print(os.fstat(file.fileno()).st_size // MIB)
     """
     assert run("-c", program) == "32\n"
