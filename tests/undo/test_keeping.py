@@ -15,6 +15,7 @@ from kernel_provisioner.gates.files.undo import (
     gaps,
     journal,
     recorder,
+    redo,
     step,
     undo,
 )
@@ -136,6 +137,22 @@ def test_a_write_through_one_name_is_undone_under_all(guest):
         guest.write("a.txt", "through an old one")
     assert [change.path for change in changes(guest.store)] == ["a.txt", "alias", "data/b.csv", "data/twin"]
     assert undo(guest.store).complete and picture(guest.project) == start
+
+
+def test_many_names_of_one_file_cost_one_copy_to_the_guest_and_to_undo(guest):
+    with guest:
+        guest.write("0", BIG)
+        for number in range(1, 20):
+            guest.link("0", str(number))
+    linked = picture(guest.project)
+    undo(guest.store)
+    assert len(originals(guest)) == 1
+    redo(guest.store)
+    with guest:
+        for number in range(20):
+            guest.remove(str(number))
+    assert len(originals(guest)) == 2
+    assert undo(guest.store, 2).complete and picture(guest.project) == linked
 
 
 def test_a_store_on_another_filesystem(tmp_path):

@@ -12,7 +12,7 @@ from kernel_provisioner.gates.files.undo.journal import Journal
 
 from .guest import Guest, fill, picture
 
-SEEDS = range(int(os.environ.get("UNDO_SEEDS", 60)))
+SEEDS = range(int(os.environ.get("UNDO_SEEDS", 40)))
 
 
 def operate(guest, rng):

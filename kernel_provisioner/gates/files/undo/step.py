@@ -11,7 +11,7 @@ from ....errors import SandboxError
 from . import originals
 from .journal import MAX_JOURNAL, Journal, Record, encoded
 from .originals import Originals
-from .tree import ROOT, Inode, State, Tree, child, untouched
+from .tree import ROOT, Identity, Inode, State, Tree, child, untouched
 
 # A file up to this size is copied even when it is only renamed or has its mode changed, while the store is
 # under half full. It can then be restored whatever happens to it later outside the sandbox.
@@ -51,6 +51,8 @@ class Step:
         self._settled: dict[str, State | None] = {}
         self._owed: dict[Inode, State] = {}
         self._lost: set[Inode] = set()
+        # Copies made as a file lost one of its names. They serve for the others, until the file changes.
+        self._shared: dict[Inode, tuple[Identity, str]] = {}
         self._gap = False
         self._names: dict[Inode, set[str]] | None = None
         self._linked: tuple[str, State] | None = None
@@ -64,6 +66,7 @@ class Step:
         names = {path: state, **self._names_of(state)} if state and shared else {path: state}
         self._mark(names, how="write" if contents else "other")
         if state and state.is_file:
+            self._shared.pop(state.inode, None)
             if contents:
                 self._keep(path, state)
             else:
@@ -203,6 +206,17 @@ class Step:
                 self._store(path, state, removing=False)
 
     def _store(self, path: str, state: State, removing: bool) -> None:
+        identity, name = self._shared.pop(state.inode, (None, None))
+        if name and identity == state.identity:
+            self._write(encoded([("kept", state, name, 0, time.time_ns())]))
+        else:
+            name = self._store_anew(path, state, removing)
+        if removing and state.links > 1:
+            self._shared[state.inode] = state.identity, name
+        del self._owed[state.inode]
+        self._lost.discard(state.inode)
+
+    def _store_anew(self, path: str, state: State, removing: bool) -> str:
         with self._tree.reading(path, state) as fd:
             cost = originals.cost(state, fd)
             self._need(cost)
@@ -217,8 +231,7 @@ class Step:
             self._originals.discard(name)
             raise
         self._journal.kept += cost
-        del self._owed[state.inode]
-        self._lost.discard(state.inode)
+        return name
 
     def _used(self) -> int:
         return self._journal.size + self._journal.kept + self._reserved
