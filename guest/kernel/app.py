@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import clones, preload
+from . import clones, plots, preload
 
 
 def main(descriptor: int) -> None:
@@ -92,6 +92,8 @@ class _Kernel:
         if request["processes"]:
             resource.setrlimit(resource.RLIMIT_NPROC, (request["processes"],) * 2)
         importlib.invalidate_caches()
+        if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") == "interactive":
+            plots.install()
         shell = self.app.shell
         shell.starting_dir = request["cwd"]
         history = shell.history_manager.dir_hist

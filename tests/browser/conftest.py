@@ -39,7 +39,7 @@ def browser():
 
 
 @pytest.fixture(scope="package")
-def lab(tmp_path_factory):
+def lab(sandbox_home, tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("lab"))
     yield lab
     lab.stop()
@@ -54,7 +54,7 @@ def page(browser, lab):
     for each in context.pages:
         each.close()
     lab.end_kernels(context.request)
-    lab.policy.write_text("")
+    lab.configure()
     context.close()
 
 

@@ -9,6 +9,8 @@ import time
 
 import nbformat
 
+from tests.kernels import ISOLATION
+
 PLAIN, SANDBOXED = "python3", "sandboxed-python"
 WAIT = 90  # Seconds for anything that should happen, on a loaded machine.
 
@@ -28,7 +30,7 @@ class Lab:
         self.log = folder / "lab.log"
         self.token = secrets.token_hex(16)
         self.project.mkdir()
-        self.policy.touch()
+        self.configure()
         for plugin, values in _SETTINGS.items():
             path = folder / "config/lab/user-settings/@jupyterlab" / f"{plugin}.jupyterlab-settings"
             path.parent.mkdir(parents=True)
@@ -64,6 +66,11 @@ class Lab:
                 return json.loads(info.read_text())["url"]
             time.sleep(0.1)
         raise AssertionError(f"JupyterLab did not start:\n{self.log.read_text()}")
+
+    def configure(self, **settings):
+        """Choose the settings of the kernels that start from now on."""
+        settings = {"isolation": ISOLATION, "pool_size": 0, "preload": "off", **settings}
+        self.policy.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items()))
 
     def stop(self):
         self._process.terminate()

@@ -20,26 +20,26 @@ altair.Chart(pandas.DataFrame({"x": list("abc"), "y": [1, 3, 2]})).mark_bar().en
 # Each try is at the test's own server, or at a flag in the page.
 TRIES = """
 from IPython.display import HTML
-HTML('''<form action="URL/form"></form><a href="URL/link" target="_blank">link</a><script>
+HTML('''<form action="SERVER/form"></form><a href="SERVER/link" target="_blank">link</a><script>
 const add = (tag, values) => document.body.append(Object.assign(document.createElement(tag), values));
 const tries = [
     () => top.fired.parent = 1,
-    () => fetch("URL/fetch"),
-    () => navigator.sendBeacon("URL/beacon"),
-    () => new WebSocket("URL/socket".replace("http", "ws")),
-    () => new Image().src = "URL/image",
-    () => import("URL/module"),
-    () => new Worker(window["U" + "RL"].createObjectURL(new Blob(['fetch("URL/worker")']))),
-    () => add("iframe", {src: "URL/frame"}),
-    () => add("link", {rel: "prefetch", href: "URL/prefetch"}),
-    () => open("URL/window"),
+    () => fetch("SERVER/fetch"),
+    () => navigator.sendBeacon("SERVER/beacon"),
+    () => new WebSocket("SERVER/socket".replace("http", "ws")),
+    () => new Image().src = "SERVER/image",
+    () => import("SERVER/module"),
+    () => new Worker(URL.createObjectURL(new Blob(['fetch("SERVER/worker")']))),
+    () => add("iframe", {src: "SERVER/frame"}),
+    () => add("link", {rel: "prefetch", href: "SERVER/prefetch"}),
+    () => open("SERVER/window"),
     () => document.links[0].click(),
     () => document.forms[0].submit(),
-    () => parent.location = "URL/outer",
-    () => top.location = "URL/top",
+    () => parent.location = "SERVER/outer",
+    () => top.location = "SERVER/top",
 ];
 for (const attempt of tries) try { attempt() } catch {}
-document.body.insertAdjacentHTML("beforeend", `<button onclick="location = 'URL/self'">leave</button>`);
+document.body.insertAdjacentHTML("beforeend", `<button onclick="location = 'SERVER/self'">leave</button>`);
 </script>''')
 """
 
@@ -49,7 +49,7 @@ def inside(output):
 
 
 def test_plotly_bokeh_and_altair_with_their_default_settings(lab, page):
-    lab.policy.write_text('outputs = "interactive"')
+    lab.configure(outputs="interactive")
     notebook = lab.create(page, [PLOTLY, BOKEH, ALTAIR])
 
     plotly = inside(notebook.run(0))
@@ -58,8 +58,8 @@ def test_plotly_bokeh_and_altair_with_their_default_settings(lab, page):
     expect(plotly.locator(".hovertext")).to_contain_text("3")
 
     expect(inside(notebook.run(1)).locator("canvas").first).to_be_visible()
-    expect(inside(notebook.run(2)).locator(".vega-embed .marks")).to_be_visible()
-    expect(page.get_by_text("The sandbox withheld")).to_have_count(0)
+    expect(inside(notebook.run(2)).locator("canvas, svg.marks")).to_be_visible()
+    expect(page.get_by_text("[sandbox] Withheld")).to_have_count(0)
 
 
 def test_plots_name_the_setting_in_safe_mode(lab, page):
@@ -70,8 +70,8 @@ def test_plots_name_the_setting_in_safe_mode(lab, page):
 
 
 def test_a_script_in_a_frame_reaches_neither_the_page_nor_the_network(lab, page, markers):
-    lab.policy.write_text('outputs = "interactive"')
-    notebook = lab.create(page, [TRIES.replace("URL", markers.url)])
+    lab.configure(outputs="interactive")
+    notebook = lab.create(page, [TRIES.replace("SERVER", markers.url)])
     inside(notebook.run(0)).get_by_role("button", name="leave").click()
     page.wait_for_timeout(1500)
     assert markers.requested == set()

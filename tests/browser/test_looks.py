@@ -72,7 +72,7 @@ def test_tables_plots_and_text(lab, page):
     expect(text.locator("h2 u")).to_have_text("text")
     expect(text.locator("td code")).to_have_text("2")
     expect(text.get_by_role("link", name="a link")).to_have_attribute("href", "https://example.org/?a&b")
-    expect(page.get_by_text("The sandbox withheld")).to_have_count(0)
+    expect(page.get_by_text("[sandbox] Withheld")).to_have_count(0)
 
 
 def test_estimators_and_datasets_unfold(lab, page):
@@ -89,7 +89,7 @@ def test_estimators_and_datasets_unfold(lab, page):
     expect(dataset.get_by_text("kelvin")).to_be_hidden()
     dataset.locator("li li", has_text="heat").get_by_title("Show/Hide attributes").click()
     expect(dataset.get_by_text("kelvin")).to_be_visible()
-    expect(dataset).not_to_contain_text("withheld")
+    expect(dataset).not_to_contain_text("Withheld")
 
 
 def test_widgets_answer_and_survive_a_reload(lab, page):
@@ -105,7 +105,7 @@ def test_widgets_answer_and_survive_a_reload(lab, page):
     expect(button).to_have_css("background-color", "rgb(144, 238, 144)")
     button.click()
     expect(controls.locator("input[type=number]")).to_have_value("42")
-    expect(page.get_by_text("The sandbox withheld")).to_have_count(0)
+    expect(page.get_by_text("[sandbox] Withheld")).to_have_count(0)
 
     notebook.save()
     controls = lab.open(page, notebook.path.name).output(2)

@@ -32,7 +32,7 @@ def test_every_marker_fires_on_the_plain_kernel(lab, page, markers):
 
 @pytest.mark.parametrize("mode", ["safe", "interactive"])
 def test_no_marker_fires_on_the_sandboxed_kernel(lab, page, markers, mode):
-    lab.policy.write_text(f'outputs = "{mode}"')
+    lab.configure(outputs=mode)
     notebook = lab.create(page, markers.cells(), SANDBOXED)
     notebook.command("notebook:run-all-cells")
     assert markers.all_fired(notebook, inspect=True) == set()
@@ -40,7 +40,7 @@ def test_no_marker_fires_on_the_sandboxed_kernel(lab, page, markers, mode):
     cells = notebook.save().cells
     assert all(cell.execution_count for cell in cells)
     assert [output for cell in cells for output in cell.outputs if output.output_type == "error"] == []
-    expect(notebook.output(list(ROUTES).index("html-image") + 1)).to_contain_text("The sandbox withheld")
+    expect(notebook.output(list(ROUTES).index("html-image") + 1)).to_contain_text("[sandbox] Withheld")
 
     # A reloaded page asks the kernel for the state of every widget at once.
     notebook = lab.open(page, notebook.path.name)
@@ -66,3 +66,14 @@ def test_no_marker_fires_from_a_notebook_that_papermill_wrote(lab, page, markers
             label = notebook.output(list(ROUTES).index("widget-style") + 1).locator(".widget-label")
             expect(label).to_have_text("x")
         assert markers.all_fired(notebook, inspect=False) == set()
+
+
+def test_an_address_that_lab_links_in_printed_text_runs_nothing(lab, page, markers):
+    """Text passes unchanged, so this rests on how Lab opens its links: in a new tab, with no opener."""
+    notebook = lab.create(page, ['print("javascript://a/%0A(opener||top).fired.link=1")'])
+    link = notebook.run(0).locator("a")
+    expect(link).to_have_attribute("target", "_blank")
+    expect(link).to_have_attribute("rel", "noopener")
+    link.click()
+    page.wait_for_timeout(1000)
+    assert page.evaluate("fired") == {}

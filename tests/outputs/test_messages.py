@@ -71,7 +71,7 @@ def test_a_bundle_is_cleaned_wherever_it_is(msg_type, content):
 )
 def test_other_types_leave_a_note(mime, value):
     data, withheld = display(mime, value)
-    assert list(data) == ["text/plain"] and data["text/plain"].startswith("The sandbox withheld")
+    assert list(data) == ["text/plain"] and data["text/plain"].startswith("[sandbox] Withheld")
     assert len(withheld) == 1
 
 

@@ -70,7 +70,7 @@ def test_a_widget_with_its_own_code_becomes_a_note(kernel):
     widget = w.Text()
     message, withheld = kernel.open(widget, _model_module="anywidget", _esm="marker")
     assert withheld == ["widget"]
-    assert state_of(message)["_model_name"] == "HTMLModel" and "withheld" in state_of(message)["value"]
+    assert state_of(message)["_model_name"] == "HTMLModel" and "Withheld" in state_of(message)["value"]
     assert "marker" not in repr(message)
     assert kernel.update(widget, value=ACTIVE)[0] is None
 

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from . import frames, media, shapes, tex
-from .message import Report, TooCostly, note
+from .message import Report, TooCostly
 from .shapes import as_dict, pick
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -55,7 +55,7 @@ class Bundles:
             except TooCostly:
                 report.withhold("oversized output")
         if data and not clean and report.withheld:
-            clean["text/plain"] = note(report.withheld[-1].what)
+            clean["text/plain"] = report.show(report.withheld[-1].what)
         return {"data": clean, "metadata": _metadata(metadata) if metadata else {}}
 
     def _add(self, clean: dict[str, Any], mime: str, value: Any, height: float, report: Report) -> None:

@@ -63,7 +63,7 @@ class TooCostly(Exception):
 
 
 def note(what: str) -> str:
-    return f"The sandbox withheld {_NOTES[what]}"
+    return f"Withheld {_NOTES[what]}"
 
 
 class Report:
@@ -75,9 +75,14 @@ class Report:
         self._withheld: dict[str, Withheld] = {}
         self._spent: dict[str, int] = {}
 
-    def withhold(self, what: str, shown: bool = False) -> None:
+    def withhold(self, what: str) -> None:
         if what not in self._withheld:
-            self._withheld[what] = Withheld(what, note(what), shown)
+            self._withheld[what] = Withheld(what, note(what))
+
+    def show(self, what: str) -> str:
+        """Withhold something, and return the note to put in its place."""
+        self._withheld[what] = Withheld(what, note(what), shown=True)
+        return f"[sandbox] {note(what)}"
 
     def spend(self, resource: str, amount: int) -> None:
         self._spent[resource] = spent = self._spent.get(resource, 0) + amount

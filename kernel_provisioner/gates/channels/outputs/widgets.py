@@ -135,7 +135,7 @@ class Widgets:
         self, widget: _Widget, state: dict[str, Any], buffers: Buffers, report: Report, whole: bool
     ) -> tuple[dict[str, Any], Buffers]:
         if widget.foreign:
-            return {**_identity(widget.model), "value": f"<i>{escape(note('widget'))}</i>"}, []
+            return {**_identity(widget.model), "value": f"<i>[sandbox] {escape(note('widget'))}</i>"}, []
         clean = _identity(widget.model) if whole else {}
         if whole and widget.model.value in ("html", "label"):
             clean["value"] = ""  # nbclient merges states by id, so leave no earlier value standing.
