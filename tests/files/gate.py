@@ -78,7 +78,7 @@ class Gate:
         def hold():
             linux.enter_namespaces()
             fd = os.open("/dev/fuse", os.O_RDWR)
-            options = f"fd={fd},rootmode=40000,user_id=0,group_id=0,max_read=1048576"
+            options = f"fd={fd},rootmode=40000,user_id=0,group_id=0,allow_other,max_read=1048576"
             linux.mount("gate", point, "fuse", linux.MS_NOSUID | linux.MS_NODEV, options)
             theirs.send({}, [fd])
             os.close(fd)

@@ -1,6 +1,5 @@
 """What the gate tells the audit log and the cell."""
 
-import json
 import os
 
 from kernel_provisioner.gates.files.report import MAX_NOTES
@@ -61,7 +60,7 @@ def test_notes_are_bounded_and_inert_and_the_log_has_every_refusal(gate):
         refused(open, gate.inside / f"{name}{number}.key", "w")
     assert len(gate.records(verdict="denied")) == 30 and len(gate.notes()) == MAX_NOTES + 1
     assert all(note.isprintable() for note in gate.notes())
-    json.dumps(gate.events, ensure_ascii=False).encode()
+    assert gate.records(path=f"{name}0.key")
     gate.cell(2)
     refused(open, gate.inside / f"{name}0.key", "w")
     assert len(gate.notes()) == MAX_NOTES + 2

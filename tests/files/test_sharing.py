@@ -11,7 +11,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from kernel_provisioner.gates.files import tree
+from kernel_provisioner.gates.files import reading, tree, watch, wire
+
+from .gate import plant
 
 
 def test_the_root_is_empty_and_read_only_until_the_claim(new_gate):
@@ -41,7 +43,34 @@ def test_changes_reach_the_host(gate, project):
     assert (project / "c/b/one").read_bytes() == (gate.inside / "c/b/one").read_bytes() == data
 
 
-def test_host_edits_show_at_once(gate, project):
+@pytest.fixture(params=["this Linux", "an older Linux", "no inotify"])
+def caching_gate(request, new_gate):
+    """A gate whose promises last so long that only taking them back can pass a test."""
+
+    def before():
+        reading.SECONDS = watch.SECONDS = 3600
+        if request.param == "an older Linux":
+            wire.EPOCH_MINOR = 999
+        if request.param == "no inotify":
+            watch.linux.libc.inotify_init1 = lambda flags: -1
+
+    return new_gate(before=before).mount().claim()
+
+
+def test_a_folder_that_the_host_replaces_shows_at_once(caching_gate, project):
+    gate = caching_gate
+    for text in ("one", "longer"):
+        plant(project, {"a/b/file": text})
+        gate.cell()
+        assert (gate.inside / "a/b/file").read_text() == text
+        (project / "a").rename(project / text)
+    (project / "a").write_text("a file")
+    gate.cell()
+    assert (gate.inside / "a").read_text() == "a file"
+
+
+def test_host_edits_show_at_once(caching_gate, project):
+    gate = caching_gate
     (project / "folder").mkdir()
     inside, outside = gate.inside / "folder/file", project / "folder/file"
     assert not inside.exists()
@@ -54,6 +83,8 @@ def test_host_edits_show_at_once(gate, project):
         assert os.pread(held.fileno(), 99, 0) == b"longer"
         (project / "new").write_text("replaced")
         (project / "new").rename(outside)
+        gate.cell()
+        assert inside.stat().st_size == 8
         assert inside.read_text() == "replaced"
         assert os.pread(held.fileno(), 99, 0) == b"longer"
     (project / "folder").rename(project / "moved")

@@ -29,7 +29,8 @@ class Guest:
 
     def reply(self):
         size, code, unique = wire.HEADER_OUT.unpack(self._replies.read(wire.HEADER_OUT.size))
-        return -code, self._replies.read(size - wire.HEADER_OUT.size), unique
+        body = self._replies.read(size - wire.HEADER_OUT.size)
+        return (-code, body, unique) if unique else self.reply()  # A notification answers nothing.
 
     def ask(self, op, node, body=b""):
         self.socket.sendall(request(op, node, body))

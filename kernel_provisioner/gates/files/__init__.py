@@ -5,6 +5,7 @@ Vocabulary
              ``mount`` (read-only) or ``scratch``.
     node     A name that the guest has looked up: a parent and a name, never a descriptor.
     handle   A file that the guest has open.
+    watch    An inotify watch on a folder, which lets the guest's kernel cache what is in it.
     guard    What decides, for one share, which names are invisible and which changes are refused.
     refusal  A guard's no: EACCES for the guest, a ``denied`` record and a note in the cell.
 

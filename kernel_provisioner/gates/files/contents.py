@@ -65,10 +65,9 @@ class Contents:
 
     def open(self, id: int, body: memoryview) -> bytes:
         (flags,) = wire.OPEN_IN.unpack_from(body)
-        return self.open_node(self._tree.node(id), flags)
-
-    def open_node(self, node: Node, flags: int) -> bytes:
-        access = flags & os.O_ACCMODE
+        node, access = self._tree.node(id), flags & os.O_ACCMODE
+        if node.opened and node.parent is not None:
+            self._tree.confirm(node)  # Else a name that the host has just reused would open the old file.
         if access == os.O_ACCMODE:
             raise wire.error(errno.EINVAL)
         self._handles.make_room()
@@ -102,7 +101,7 @@ class Contents:
         return self._handles.open(node, os.O_RDONLY)
 
     def opened(self, node: Node, fd: int, access: int) -> bytes:
-        is_cached = node.share.area == "scratch" and self._reading.seconds(node, os.fstat(fd))
+        is_cached = node.share.area == "scratch" and self._reading.is_alone(node, os.fstat(fd))
         flags = wire.KEEP_CACHE if is_cached else 0
         return wire.OPEN_OUT.pack(self._handles.add(node, fd, access).id, flags)
 
@@ -147,6 +146,7 @@ class Contents:
             if path is not None:
                 self._report.write(node.share, path, size)
             written = os.pwrite(fd, data, offset)
+            node.cached &= node.share.area == "scratch"  # Linux drops the size and times by itself.
             length = max(status.st_size, written and offset + written)
             self._quota.resized(node.share, node.inode, length, holes - filled)
             self._finish(node, fd, path, filled + length - status.st_size)

@@ -50,8 +50,8 @@ class Handles:
     def all(self) -> list[Handle]:
         return list(self._handles.values())
 
-    def on(self, inode: Inode) -> list[Handle]:
-        return list(self._by_inode.get(inode, {}).values())
+    def count(self, inode: Inode) -> int:
+        return len(self._by_inode.get(inode, ()))
 
     def is_open(self, inode: Inode) -> bool:
         return inode in self._by_inode
@@ -98,7 +98,7 @@ class Handles:
 
     def hold(self, node: Node) -> None:
         """Call before a node loses its name, after which its handles could not be opened again."""
-        for handle in self.on(node.inode):
+        for handle in self._by_inode.get(node.inode, {}).values():
             if handle.node is node:
                 self.fd(handle)
 

@@ -145,7 +145,7 @@ class Names:
             self._keeper.before_link(place.share, old, place.path)
             self._report.change(place.share, "link", old, to=place.path)
             os.link(old_name, place.name, src_dir_fd=old_folder, dst_dir_fd=folder, follow_symlinks=False)
-            self._tree.outdated.append(node.id)
+            self._tree.outdate(node)
             return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
 
     def unlink(self, id: int, body: memoryview) -> bytes:
@@ -245,6 +245,7 @@ class Names:
     def _made(self, place: _Place, status: os.stat_result) -> tuple[Node, bytes]:
         self._quota.add(place.share, BLOCK)
         place.share.guard.changed(place.path)
+        place.parent.cached = False  # Linux drops its attributes by itself.
         self._tree.detach(place.parent, place.name)
         node = self._tree.found(place.parent, place.name, status)
         return node, self._reading.entry(node, status)

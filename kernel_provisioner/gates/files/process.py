@@ -1,6 +1,7 @@
 """The gate as a process: it answers the warden on the link, and the guest on the transport."""
 
 import select
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from kernel_provisioner.errors import GuestFault, SandboxError
 from kernel_provisioner.link import Link, LinkClosed, Message
 from kernel_provisioner.policy import Policy
 
+from . import wire
 from .claim import open_shares
 from .keeper import Keeper
 from .quota import Quota
@@ -16,7 +18,7 @@ from .server import Server
 from .transport import Device, Disconnected, Stream
 from .tree import Share, Tree
 
-_QUIET = 200  # Milliseconds without a request, after which the gate does its chores.
+_QUIET = 0.2  # Seconds without a request, after which the gate does its chores.
 
 
 def run(link: Link) -> None:
@@ -40,35 +42,59 @@ class _Gate:
         self._closed = False
 
     def serve(self) -> None:
-        link, patience = self._link.fileno(), _QUIET
+        link, quiet_at = self._link.fileno(), time.monotonic() + _QUIET
+        poller, polled, has_chores = select.poll(), None, True
         while not self._closed:
-            try:
-                poller = select.poll()
+            watch = self._server.watch.fd if self._server else None
+            guest = self._transport.waits_for() if self._transport else None
+            if polled != (watch, guest):
+                # Host edits come first: whoever made one may then have prompted the guest or the warden.
+                poller, polled = select.poll(), (watch, guest)
+                if watch is not None:
+                    poller.register(watch, select.POLLIN)
                 poller.register(link, select.POLLIN)
-                if self._transport:
-                    poller.register(*self._transport.waits_for())
-                ready = poller.poll(patience)
-                patience = _QUIET if ready else self._do_chores()
-                for fd, _ in ready:
-                    if fd == link:
-                        for message in self._link.ready():
-                            self._obey(message)
-                    elif self._transport and self._server:
-                        self._transport.advance(self._server.answer)
-            except GuestFault as fault:
-                self._disconnect()
-                self._link.send({"event": "fault", "text": f"The guest broke the files protocol: {fault}."})
-            except Disconnected:
-                self._disconnect()
+                if guest:
+                    poller.register(*guest)
+            ready = poller.poll(max(0, quiet_at - time.monotonic()) * 1000 if has_chores else None)
+            for fd, _ in ready:
+                if fd == link:
+                    for message in self._link.ready():
+                        self._obey(message)
+                else:
+                    self._attend(is_watch=fd == watch)
+                if fd != watch:
+                    quiet_at, has_chores = time.monotonic() + _QUIET, True
+            if has_chores and time.monotonic() >= quiet_at and not self._closed:
+                pause = self._do_chores()
+                quiet_at, has_chores = time.monotonic() + (pause or 0), pause is not None
 
-    def _do_chores(self) -> int:
-        """Returns the milliseconds until there is more to do; negative for never."""
+    def _attend(self, is_watch: bool) -> None:
+        try:
+            if self._server and is_watch:
+                self._server.catch_up()
+            elif self._server and self._transport:
+                self._transport.advance(self._server.answer)
+        except GuestFault as fault:
+            self._disconnect()
+            self._link.send({"event": "fault", "text": f"The guest broke the files protocol: {fault}."})
+        except Disconnected:
+            self._disconnect()
+
+    def _do_chores(self) -> float | None:
+        """Returns the seconds until there is more to do, if there is any."""
         self._keeper.settle()
         for share in self._shares:
             if share.guard.has_chores():
                 share.guard.do_chores()
                 return 0
-        return _QUIET if self._keeper.is_unsettled() else -1
+        if self._server:
+            self._server.watch.rest()
+        is_watching = self._server is not None and self._server.watch.fd is not None
+        return _QUIET if is_watching or self._keeper.is_unsettled() else None
+
+    def _send(self, header: bytes, body: wire.Body) -> None:
+        if self._transport:
+            self._transport.send(header, body)
 
     def _disconnect(self) -> None:
         if self._transport and self._server:
@@ -98,8 +124,9 @@ class _Gate:
             raise SandboxError("it is attached already")
         uid, gid = message["owner"]
         self._tree.owner = uid, gid
-        self._transport = (Device if message["kind"] == "device" else Stream)(message["fds"][0])
-        self._server = Server(self._tree, self._quota, self._report, self._keeper, self._transport.send)
+        is_local = message["kind"] == "device"
+        self._transport = (Device if is_local else Stream)(message["fds"][0])
+        self._server = Server(self._tree, self._quota, self._report, self._keeper, self._send, is_local)
         return {}
 
     def _claim(self, message: Message) -> Message:
@@ -118,6 +145,7 @@ class _Gate:
         return {}
 
     def _cell(self, message: Message) -> Message:
+        self._attend(is_watch=True)
         self._keeper.begin(message["cell"])
         return self._end_cell(message)
 

@@ -1,6 +1,7 @@
 """The requests that change nothing: names, attributes, listings and contents."""
 
 import errno
+import mmap
 import os
 import stat
 from bisect import bisect_right
@@ -12,6 +13,7 @@ from .handles import Handles
 from .quota import BLOCK, Quota
 from .report import Report
 from .tree import Node, Tree, join, status_in
+from .watch import SECONDS, Watch
 
 # Only the guest changes scratch space, and its kernel sees each change go by.
 _SCRATCH_SECONDS = 3600
@@ -54,31 +56,46 @@ def existing(folder: int, name: str) -> os.stat_result | None:
 
 
 class Reading:
-    def __init__(self, tree: Tree, handles: Handles, quota: Quota, report: Report) -> None:
+    def __init__(self, tree: Tree, handles: Handles, quota: Quota, report: Report, watch: Watch) -> None:
         self._tree = tree
         self._handles = handles
         self._quota = quota
         self._report = report
+        self._watch = watch
+        self._buffer = memoryview(mmap.mmap(-1, wire.MAX_DATA, mmap.MAP_PRIVATE))
         self._listings: OrderedDict[int, _Listing] = OrderedDict()
 
     def entry(self, node: Node, status: os.stat_result) -> bytes:
-        seconds = self.seconds(node, status)
-        return wire.ENTRY_OUT.pack(node.id, seconds, seconds) + self._tree.attributes(status)
+        seconds = self._seconds(node, status)
+        if node.share.area == "scratch":
+            name_seconds = seconds
+        elif node.kind == stat.S_IFDIR:
+            name_seconds = SECONDS if node.parent is None or self._watch.promise(node.parent) else 0
+        else:
+            name_seconds = seconds if self._watch.covers_file_names else 0
+        return wire.ENTRY_OUT.pack(node.id, name_seconds, seconds) + self._tree.attributes(status)
 
     def attributes(self, node: Node, status: os.stat_result) -> bytes:
-        return wire.ATTR_OUT.pack(self.seconds(node, status)) + self._tree.attributes(status)
+        return wire.ATTR_OUT.pack(self._seconds(node, status)) + self._tree.attributes(status)
 
-    def seconds(self, node: Node, status: os.stat_result) -> int:
-        """For how long the guest's kernel may trust what it is told."""
-        if node.share.area != "scratch":
+    def is_alone(self, node: Node, status: os.stat_result) -> bool:
+        """Each name of a file is a node of its own, and a change through one does not pass the others."""
+        named = status.st_nlink == 1 and node.parent is not None
+        return named and node.opened == self._handles.count(node.inode)
+
+    def _seconds(self, node: Node, status: os.stat_result) -> int:
+        """For how long the guest's kernel may trust ``status``."""
+        is_folder = node.kind == stat.S_IFDIR
+        if not is_folder and not self.is_alone(node, status):
             return 0
-        # Each name of a file is a node of its own, and a change through one does not pass the others.
-        is_alone = status.st_nlink == 1 and node.parent and node.opened == len(self._handles.on(node.inode))
-        return _SCRATCH_SECONDS if node.kind == stat.S_IFDIR or is_alone else 0
+        if node.share.area != "scratch" and not self._watch.promise(node if is_folder else node.parent):
+            return 0
+        node.cached = True
+        return _SCRATCH_SECONDS if node.share.area == "scratch" else SECONDS
 
     def status(self, node: Node) -> os.stat_result:
         try:
-            return self._tree.locate(node)[3]
+            return self._tree.confirm(node)
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
@@ -92,6 +109,7 @@ class Reading:
             return self.entry(root, self.status(root))
         parent = self._tree.node(id)
         folder, above = self._tree.folder(parent)
+        self._watch.add(parent, folder)
         if (status := existing(folder, name)) is not None:
             path = join(above, name)
             if (rule := parent.share.guard.hiding(path, stat.S_ISDIR(status.st_mode))) is None:
@@ -126,13 +144,16 @@ class Reading:
                 raise wire.error(errno.EACCES) from None
         return b""
 
-    def read(self, id: int, body: memoryview) -> bytes:
+    def read(self, id: int, body: memoryview) -> memoryview:
         handle, offset, size = wire.IO_IN.unpack_from(body)
         if size > wire.MAX_DATA or offset > wire.MAX_OFFSET:
             raise wire.error(errno.EINVAL)
-        return os.pread(self._handles.fd(self._handles.get(handle)), size, offset)
+        fd = self._handles.fd(self._handles.get(handle))
+        return self._buffer[: os.preadv(fd, [self._buffer[:size]], offset)]
 
     def opendir(self, id: int, body: memoryview) -> bytes:
+        if id != wire.ROOT:
+            self._tree.locate(self._tree.node(id))  # Its name may have been cached.
         return wire.OPEN_OUT.pack(0, 0)
 
     def readdir(self, id: int, body: memoryview) -> bytes:

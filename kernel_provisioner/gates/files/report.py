@@ -17,11 +17,6 @@ MAX_NOTES = 10  # For each cell. The log has every refusal.
 _MAX_FOLDED = 10_000  # Files remembered for folding; past this, folding starts afresh.
 
 
-def _text(path: str) -> str:
-    """A file's name as valid Unicode, whatever its bytes."""
-    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
-
-
 class Report:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -58,7 +53,7 @@ class Report:
     def refused(self, share: Share, op: str, path: str, refusal: Refusal, to: str | None = None) -> None:
         if not self._is_new(op, share, path, to, refusal.rule):
             return
-        self._file(share, op, path, "denied", {"rule": _text(refusal.rule)} | ({"to": to} if to else {}))
+        self._file(share, op, path, "denied", {"rule": refusal.rule} | ({"to": to} if to else {}))
         # Python tries to cache bytecode beside each module, and is content when it cannot.
         if "__pycache__" not in path:
             shown = (
@@ -68,9 +63,9 @@ class Report:
 
     def limit(self, setting: str, value: int | None, action: str, detail: str) -> None:
         if self._is_new(setting, action, detail):
-            fields = {"limit": setting, "value": value, "action": action, "detail": _text(detail)}
+            fields = {"limit": setting, "value": value, "action": action, "detail": detail}
             self._link.send({"event": "record", "type": "limit", "fields": fields})
-            self.note(_text(detail))
+            self.note(detail)
 
     def note(self, text: str) -> None:
         if text in self._notes or len(self._notes) > MAX_NOTES:
@@ -107,7 +102,5 @@ class Report:
             self._flush(share, path)
 
     def _file(self, share: Share, op: str, path: str, verdict: str, more: dict[str, Any]) -> None:
-        if "to" in more:
-            more["to"] = _text(more["to"])
-        fields = {"op": op, "path": _text(share.shown(path)), "area": share.area, "verdict": verdict}
+        fields = {"op": op, "path": share.shown(path), "area": share.area, "verdict": verdict}
         self._link.send({"event": "record", "type": "file", "fields": fields | more})

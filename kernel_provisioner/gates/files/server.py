@@ -15,19 +15,28 @@ from .quota import Quota
 from .reading import Reading
 from .report import Report
 from .tree import Tree
+from .watch import Watch
 from .wire import Op
 
-_Handler = Callable[[int, memoryview], bytes | None]  # None: this request has no reply.
+_Handler = Callable[[int, memoryview], wire.Body | None]  # None: this request has no reply.
 
 
 class Server:
     def __init__(
-        self, tree: Tree, quota: Quota, report: Report, keeper: Keeper, send: Callable[[bytes, bytes], None]
+        self,
+        tree: Tree,
+        quota: Quota,
+        report: Report,
+        keeper: Keeper,
+        send: Callable[[bytes, wire.Body], None],
+        is_local: bool,
     ) -> None:
         self._tree = tree
         self._send = send
+        self._is_local = is_local
+        self.watch = Watch(tree)
         handles = Handles(tree)
-        reading = Reading(tree, handles, quota, report)
+        reading = Reading(tree, handles, quota, report, self.watch)
         self.contents = contents = Contents(tree, handles, quota, report, keeper, reading)
         names = Names(tree, handles, quota, report, keeper, reading, contents)
         # Any other request gets ENOSYS, after which Linux does without it: extended attributes are
@@ -80,23 +89,31 @@ class Server:
             code, reply = errno.EINVAL, b""
         except struct.error:
             raise GuestFault(f"a file request ({Op(opcode).name}) is cut short") from None
-        self.notify()
+        if self._tree.outdated or self.watch.names_outdated:
+            self._notify()
         if reply is not None:
             self._send(wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(reply), -code, unique), reply)
         self._tree.end_request()
 
-    def notify(self) -> None:
-        """Dropping attributes takes no lock in Linux, so unlike dropping a name it cannot wait on us."""
-        while self._tree.outdated:
-            body = wire.INVAL_INODE.pack(self._tree.outdated.pop(), -1, 0)
-            self._send(
-                wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(body), wire.NOTIFY_INVAL_INODE, 0), body
-            )
+    def catch_up(self) -> None:
+        """Pass on the changes that the host has made."""
+        self.watch.catch_up()
+        self._notify()
+
+    def _notify(self) -> None:
+        notices = [(wire.NOTIFY_INC_EPOCH, b"")] if self.watch.names_outdated else []
+        notices += [(wire.NOTIFY_INVAL_INODE, wire.INVAL_INODE.pack(id, -1, 0)) for id in self._tree.outdated]
+        self.watch.names_outdated = False
+        self._tree.outdated.clear()
+        for code, body in notices:
+            self._send(wire.HEADER_OUT.pack(wire.HEADER_OUT.size + len(body), code, 0), body)
 
     def _init(self, id: int, body: memoryview) -> bytes:
         major, minor, readahead, features = wire.INIT_IN.unpack_from(body)
         if major != wire.MAJOR or minor < wire.OLDEST_MINOR:
             raise wire.error(errno.EPROTO)
+        # Dropping all names would also detach what a microVM has mounted on them.
+        self.watch.covers_file_names = self._is_local and minor >= wire.EPOCH_MINOR
         background, congested, grain, pages = 64, 48, 1, wire.MAX_DATA // 4096
         return wire.INIT_OUT.pack(
             *(major, min(minor, wire.MINOR), readahead, features & wire.FEATURES),

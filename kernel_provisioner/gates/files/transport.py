@@ -4,6 +4,7 @@ Neither ever waits for the guest, so the gate answers the warden whatever the gu
 """
 
 import errno
+import mmap
 import os
 import select
 import socket
@@ -26,7 +27,7 @@ class Device:
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
         self._fd = fd
-        self._buffer = memoryview(bytearray(wire.MAX_REQUEST))
+        self._buffer = memoryview(mmap.mmap(-1, wire.MAX_REQUEST, mmap.MAP_PRIVATE))  # Untouched, it is free.
 
     def waits_for(self) -> tuple[int, int]:
         return self._fd, select.POLLIN
@@ -40,7 +41,7 @@ class Device:
             raise Disconnected from error
         answer(self._buffer[:size])
 
-    def send(self, header: bytes, body: bytes) -> None:
+    def send(self, header: bytes, body: wire.Body) -> None:
         try:
             os.writev(self._fd, [header, body])
         except FileNotFoundError:
@@ -86,7 +87,7 @@ class Stream:
         except ConnectionError as error:
             raise Disconnected from error
 
-    def send(self, header: bytes, body: bytes) -> None:
+    def send(self, header: bytes, body: wire.Body) -> None:
         self._unsent += header
         self._unsent += body
 

@@ -79,7 +79,7 @@ class Share:
 
 
 class Node:
-    __slots__ = ("children", "id", "inode", "kind", "lookups", "name", "opened", "parent", "share")
+    __slots__ = ("cached", "children", "id", "inode", "kind", "lookups", "name", "opened", "parent", "share")
 
     def __init__(self, id: int, share: Share, parent: "Node | None", name: str, status: os.stat_result):
         self.id = id
@@ -90,6 +90,7 @@ class Node:
         self.inode = inode_of(status)
         self.children: dict[str, Node] = {}
         self.lookups = 0
+        self.cached = False  # Whether the guest's kernel may hold its attributes.
         self.opened = 0  # Its handles.
 
     def is_same(self, status: os.stat_result) -> bool:
@@ -166,6 +167,15 @@ class Tree:
             node.inode = inode_of(status)  # An editor replaced a shared file, which the guest has bound.
         return folder, name, path, status
 
+    def confirm(self, node: Node) -> os.stat_result:
+        """A node's status. A file that has left its name gets ESTALE, and is nameless from then on."""
+        try:
+            return self.locate(node)[3]
+        except OSError as error:
+            if error.errno == errno.ESTALE and node.parent is not None and node.kind != stat.S_IFDIR:
+                self.detach(node.parent, node.name)
+            raise
+
     def found(self, parent: Node, name: str, status: os.stat_result) -> Node:
         """The node for a name that is about to be given to the guest."""
         node = parent.children.get(name)
@@ -194,6 +204,11 @@ class Tree:
             node.lookups -= count
             if node.lookups <= 0 and self._is_spare(node):
                 self._drop(node)
+
+    def outdate(self, node: Node) -> None:
+        if node.cached:
+            node.cached = False
+            self.outdated.append(node.id)
 
     def number(self, device: int, inode: int) -> int:
         """An inode number that is unique though the shares lie on several filesystems."""

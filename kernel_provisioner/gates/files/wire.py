@@ -17,6 +17,8 @@ MAX_NAME = 255
 MAX_PATH = 4095
 MAX_OFFSET = (1 << 63) - 1
 
+Body = bytes | memoryview
+
 
 class Op(IntEnum):
     LOOKUP = 1
@@ -60,7 +62,8 @@ SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, ATIME_NO
 )
 KEEP_CACHE = 2
 RENAME_NOREPLACE = 1
-NOTIFY_INVAL_INODE = 2
+NOTIFY_INVAL_INODE, NOTIFY_INC_EPOCH = 2, 8
+EPOCH_MINOR = 44  # Linux 6.16, which can be told to drop all the names that it has cached.
 
 HEADER_IN = Struct("<IIQQ16x")  # length, opcode, unique, node
 HEADER_OUT = Struct("<IiQ")  # length, -errno, unique

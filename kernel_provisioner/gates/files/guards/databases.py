@@ -22,7 +22,9 @@ _MAX_HELD = 256
 
 
 def _taken() -> Refusal:
-    reason = "belongs to a database that another sandbox is using; close it there, or restart that kernel"
+    reason = (
+        "belongs to a database that another sandbox has opened; to write to it, first restart that kernel"
+    )
     return Refusal("sqlite", reason)
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 
 from pathspec import GitIgnoreSpec
 
@@ -33,6 +33,7 @@ HIDDEN = (
     *("kaggle.json", "*.tfstate", "*.tfstate.backup"),
 )
 
+_RECENT = 64  # One change asks about the same few paths several times.
 _TRAILING = re.compile(r"(?<=[^/. ])[. ]+(?=/|\Z)")
 _WILDCARDS = re.compile(r"[*?/]")
 
@@ -45,6 +46,7 @@ def _fold_case(text: str) -> str:
     return unicodedata.normalize("NFC", visible.upper().casefold())
 
 
+@lru_cache(_RECENT)
 def fold(path: str) -> str:
     """One spelling for all that a Mac's or Windows's filesystem takes for the same path."""
     return _TRAILING.sub("", _fold_case(path))
@@ -83,13 +85,14 @@ class Patterns:
         literals = sorted({re.escape(literal) for _, _, literal in self._patterns})
         self._might_match = re.compile("|".join(literals) if literals else "(?!)").search
         self._beneath = beneath
+        self.match = lru_cache(_RECENT)(self._decide)
         self._nested: list[tuple[str, list[str]]] = [
             (text, pattern.strip("/").split("/"))
             for text, pattern in folded
             if "/" in pattern.strip("/") and not pattern.startswith("!")
         ] + (beneath._nested if beneath else [])
 
-    def match(self, path: str, is_folder: bool) -> str | None:
+    def _decide(self, path: str, is_folder: bool) -> str | None:
         """The pattern that decides on ``path``; one that starts with ``!`` lifts."""
         slash = "/" if is_folder else ""
         spelled = _fold_case(path)
