@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from kernel_provisioner.gates.files.undo import changes, redo, step, text_diff, undo
+from kernel_provisioner.gates.files.undo import Conflict, changes, redo, step, text_diff, undo
 from kernel_provisioner.gates.files.undo.journal import Journal
 
 from .guest import Guest, fill, picture
@@ -127,3 +127,28 @@ def test_an_undo_killed_anywhere_can_be_repeated_and_still_redone(guest, seed, m
                 result = action(guest.store)
         assert result.complete
         assert_restored(guest, expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_among_changes_from_outside_undo_stops_or_loses_nothing(guest, seed, tmp_path):
+    rng = random.Random(seed)
+    outsider = Guest(tmp_path, store=tmp_path / "another store")
+    for _ in range(3):
+        run_cell(guest, rng)
+        with outsider:
+            for _ in range(rng.randrange(4)):
+                operate(outsider, rng)
+    outsider.recorder.close()
+    end, cell = picture(guest.project), rng.randint(1, 3)
+    try:
+        result = undo(guest.store, cell)
+    except Conflict:
+        assert picture(guest.project) == end
+        result = undo(guest.store, cell, force=True)
+    # A hard link that the outsider named shares its mode with the names that undo restored.
+    linked = {name for names in picture(guest.project)[1] if len(names) > 1 for name in names}
+    remaining = {change.path for change in changes(guest.store, cell)}
+    assert remaining <= {change.path for change in result.left} | linked
+    if picture(guest.project) != end:
+        assert redo(guest.store).complete
+        assert picture(guest.project)[0] == end[0]

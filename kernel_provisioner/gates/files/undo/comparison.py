@@ -38,6 +38,7 @@ class Difference:
 class Comparison:
     differences: dict[str, Difference] = field(default_factory=dict)
     standing: dict[str, State] = field(default_factory=dict)  # files whose contents are right, as they were
+    existed: list[str] = field(default_factory=list)  # the names that must be there afterwards
     last_names: dict[Inode, str] = field(default_factory=dict)  # where the steps last saw each inode
 
 
@@ -84,6 +85,8 @@ class Comparer:
             now = self._now[path]
             if first is None:
                 continue
+            if first.before:
+                result.existed.append(path)
             cells = {span.step.cell for span in spans if span.start >= first.start}
             difference = Difference(path, first.before, now, outside=outside)
             difference.cells = tuple(sorted(cell for cell in cells if cell is not None))

@@ -25,7 +25,7 @@ def complete(comparison: Comparison, tree: Tree, unrecorded: bool) -> list[Probl
     ``unrecorded`` says that the guest made changes which the journal does not know of.
     """
     differences = comparison.differences
-    _add_missing_folders(differences, tree)
+    _add_missing_folders(comparison, tree)
     conflicts = {path: "changed from outside the sandbox" for path, one in differences.items() if one.outside}
     left: list[Difference] = []
 
@@ -108,13 +108,17 @@ def _is_folder(state: State | None) -> bool:
     return state is not None and state.is_folder
 
 
-def _add_missing_folders(differences: dict[str, Difference], tree: Tree) -> None:
-    """Someone outside may have removed a folder that no step touched, or put a link in its place."""
+def _add_missing_folders(comparison: Comparison, tree: Tree) -> None:
+    """What comes back needs its folders, even if someone outside removed one or put a link there."""
+    differences = comparison.differences
     checked = {ROOT}
-    for path in [path for path, difference in differences.items() if difference.was]:
+    for path in comparison.existed:
         for folder in ancestors(path):
-            if folder in checked or folder in differences:
+            known = differences.get(folder)
+            if folder in checked or (known and known.was and (known.cells or known.was.is_folder)):
                 break
             checked.add(folder)
-            if not _is_folder(now := tree.state(folder)):
+            if _is_folder(now := tree.state(folder)):
+                differences.pop(folder, None)  # whoever made it, it stays for what it holds
+            else:
                 differences[folder] = Difference(folder, _NEW_FOLDER, now, outside=True)
