@@ -4,18 +4,17 @@ import io
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from ..audit import AuditLog, log_path, resolve_id
-from ..audit.store import is_live
+from ..audit import resolve_id
 from ..errors import SandboxError
 from ..gates.files import undo
 from ..gates.files.undo import Change, Entry
 from ..state import state_home
-from ..supervisor import client
+from ..undoing import store_of, take_back
 from .text import inert
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -28,7 +27,7 @@ def _store(wanted: str) -> Path:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show a name.
     state = state_home()
-    return state / "undo" / resolve_id(state, wanted)
+    return store_of(state, resolve_id(state, wanted))
 
 
 @contextmanager
@@ -43,18 +42,8 @@ def _inert_errors() -> Iterator[None]:
         raise click.ClickException(inert(str(error))) from None
 
 
-def _audit(kernel_id: str, detail: str) -> None:
-    """Note an undo in the kernel's log. While the kernel runs, only its warden may write there."""
-    state = state_home()
-    try:
-        if is_live(log_path(state, kernel_id)):
-            with suppress(SandboxError):  # It may be ending.
-                client.request({"op": "undone", "id": kernel_id, "detail": detail}, state)
-                return
-        with closing(AuditLog.open(state, kernel_id, max_size=None)) as log:
-            log.append("policy", {"action": "undo", "detail": detail}, cell=None)
-    except (SandboxError, OSError) as error:
-        click.echo(f"Warning: this undo is not in the audit log. {error}", err=True)
+def _warn(text: str) -> None:
+    click.echo(f"Warning: {text}", err=True)
 
 
 def _side(entry: Entry) -> str:
@@ -133,15 +122,8 @@ def undo_command(kernel: str, cell: int | None, redo: bool, force: bool, as_json
     if redo and cell is not None:
         raise click.UsageError("--redo takes back the whole of the last undo, so it takes no --cell.")
     store = _store(kernel)
-    what = ("to before the last undo" if redo else f"to before cell {cell or 1}") + ", forced" * force
     with _inert_errors():
-        try:
-            result = undo.redo(store, force) if redo else undo.undo(store, cell or 1, force)
-        except (undo.Stopped, KeyboardInterrupt):
-            _audit(store.name, f"{what}: stopped halfway")
-            raise
-    if result.restored:
-        _audit(store.name, f"{what}: {len(result.restored)} taken back, {len(result.left)} left")
+        result = take_back(state_home(), store.name, cell or 1, redo=redo, force=force, warn=_warn)
     for change in result.restored + result.left:
         if as_json:
             click.echo(json.dumps(change.to_json() | {"restored": not change.unrestorable}))

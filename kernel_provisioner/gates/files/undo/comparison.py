@@ -96,23 +96,7 @@ class Comparer:
                 result.differences[path] = difference
             if difference.in_place and difference.was and now and now.is_file:
                 standing.append((difference, difference.was, now))
-        # Names that were one file must be one again, and names that were two must not be.
-        inodes: dict[Identity, Inode] = {}
-        files: dict[Inode, Identity] = {
-            source.inode: one.was.identity
-            for one in result.differences.values()
-            if one.was and (source := one.was_contents.state)
-        }
-        for difference, was, now in sorted(standing, key=lambda one: one[1].inode != one[2].inode):
-            if (inodes.get(was.identity, now.inode), files.get(now.inode, was.identity)) == (
-                now.inode,
-                was.identity,
-            ):
-                inodes[was.identity], files[now.inode] = now.inode, was.identity
-                result.standing[difference.path] = was
-            else:
-                difference.in_place = False
-                result.differences[difference.path] = difference
+        _match_hard_links(result, standing)
         return result
 
     def within(self, cell: int) -> Comparison:
@@ -218,6 +202,25 @@ class Comparer:
             reading(other, self._tree, self._originals) as other_fd,
         ):
             return same_contents(one_fd, other_fd, was.size)
+
+
+def _match_hard_links(result: Comparison, standing: list[tuple[Difference, State, State]]) -> None:
+    """Of the files whose contents are right, names that were one file must be one again, and no others."""
+    linked = {was.identity for _, was, _ in standing if was.links > 1}
+    inodes: dict[Identity, Inode] = {}
+    files: dict[Inode, Identity] = {
+        source.inode: one.was.identity
+        for one in result.differences.values()
+        if one.was and (source := one.was_contents.state)
+    }
+    for difference, was, now in sorted(standing, key=lambda one: one[1].inode != one[2].inode):
+        parted = was.identity in linked and inodes.get(was.identity, now.inode) != now.inode
+        if parted or files.get(now.inode, was.identity) != was.identity:
+            difference.in_place = False
+            result.differences[difference.path] = difference
+        else:
+            inodes[was.identity], files[now.inode] = now.inode, was.identity
+            result.standing[difference.path] = was
 
 
 @contextmanager
