@@ -7,6 +7,7 @@ import time
 import pytest
 
 from kernel_provisioner.gates.files.quota import BLOCK
+from kernel_provisioner.gates.files.tree import MAX_DEPTH
 
 from .gate import WAIT
 
@@ -103,3 +104,9 @@ def test_a_restart_keeps_the_count(new_gate, gate):
 def test_a_microvms_own_disk_counts(gate):
     assert gate.ask("charge", bytes=MIB)["disk"] == MIB
     full((gate.inside / "a").touch)
+
+
+def test_what_is_nested_out_of_reach_is_not_free_after_a_restart(new_gate, gate):
+    gate.ask("close")
+    gate.scratch.joinpath(*"d" * (MAX_DEPTH + 1)).mkdir(parents=True)
+    full((new_gate().mount().claim(disk=10 * MIB).tmp / "more").touch)

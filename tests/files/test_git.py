@@ -31,6 +31,10 @@ def test_status_diff_commit_clone_and_init_work(repository, gate):
     assert "+two" in gate.shell("echo two >> file; touch new; git diff").stdout
     assert gate.shell("git status --short").stdout == on_host(repository, "status", "--short")
     gate.shell("git commit -qam two; git checkout -qb hooks/config; git stash -uq; git gc -q")
+    gate.shell("git checkout -qb side HEAD~; touch more; git add more; git commit -qm more")
+    gate.shell(
+        "git merge -qm merged hooks/config; git rebase -q --apply hooks/config; git checkout -q hooks/config"
+    )
     gate.shell("git clone -q . copy; git init -q fresh; cd fresh; git config user.name Ada")
     gate.shell("cd fresh; git remote add origin git@example.org:a/b.git; git commit -q --allow-empty -m x")
     assert on_host(repository / "copy", "log", "--format=%s").split() == ["two", "one"]

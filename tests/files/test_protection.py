@@ -5,6 +5,9 @@ import stat
 
 import pytest
 
+from kernel_provisioner.gates.files.guards.patterns import HIDDEN, PROTECTED
+from tests.kernels import ROOT
+
 from .gate import plant, refused, snapshot
 
 
@@ -182,3 +185,23 @@ def test_no_setuid_bits_or_special_files(gate, project):
     refused(os.mkfifo, gate.inside / "new")
     refused(os.mknod, gate.tmp / "new", stat.S_IFCHR, os.makedev(1, 3))
     assert os.listdir(project) == ["program"] and os.listdir(gate.scratch) == []
+
+
+def test_feigning_an_environment_uncovers_no_secret_and_no_link(new_gate, project):
+    plant(project, {"keys/id_rsa": "k", "keys/conda-meta/history": ""})
+    (project / "keys/link").symlink_to("../step/../x")
+    gate = new_gate().mount().claim()
+    refused(os.symlink, ".", gate.inside / "step")
+    assert not (gate.inside / "keys/id_rsa").exists()
+
+
+def test_the_hosts_environment_is_in_sight_even_if_it_is_called_env(new_gate, project):
+    plant(project, {".env/lib/site.py": "x", "sub/.env": "k"})
+    gate = new_gate().mount().claim(environments=[project / ".env"])
+    assert (gate.inside / ".env/lib/site.py").read_text() == "x" and not (gate.inside / "sub/.env").exists()
+    refused(open, gate.inside / ".env/lib/site.py", "w")
+
+
+def test_the_manual_lists_every_built_in_pattern():
+    manual = (ROOT / "docs/project.md").read_text()
+    assert [each for each in PROTECTED + HIDDEN if f"`{each.lstrip('!')}`" not in manual] == []

@@ -221,3 +221,13 @@ def test_an_open_file_is_still_written_after_it_has_changed_its_name(gate, proje
         log.write(b"two")
     assert (project / "twin").read_bytes() == b"onetwo"
     assert [record["path"] for record in gate.records(op="write")] == ["moved", "twin"]
+
+
+def test_appending_overwrites_nothing_that_the_host_has_appended(gate, project):
+    with (
+        (gate.inside / "log").open("ab", buffering=0) as guest,
+        (project / "log").open("ab", buffering=0) as host,
+    ):
+        for file, text in ((guest, b"1"), (host, b"2"), (guest, b"3")):
+            file.write(text)
+    assert (project / "log").read_bytes() == b"123"

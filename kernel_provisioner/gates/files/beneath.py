@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from itertools import islice
 
 from .handles import OPEN_FLAGS
-from .tree import Share, inode_of, join, open_folder, relative
+from .tree import Share, checked_path, inode_of, join, open_folder, relative
+
+_Way = tuple["_Way | None", str]  # A waiting folder costs its name, however long its path is.
 
 _MAX_SEARCHED = 200_000  # Entries that are searched for a file's other name.
 
@@ -70,17 +72,17 @@ def walk(
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Yield the path and entry of all that lies beneath ``top``, shallowest first.
 
-    A folder that cannot be read is passed over; with ``strict`` it raises, and with ``unlock``
-    it is first made readable.
+    A folder that cannot be read, or lies too deep, is passed over; with ``strict`` it raises. With
+    ``unlock`` it is first made readable.
     """
-    pending = deque([top])
+    pending: deque[_Way] = deque([(None, top)])
     while pending:
-        if not enter(path := pending.popleft()):
+        if not enter(path := _spelled(way := pending.popleft())):
             continue
         try:
             if unlock:
                 _unlock(root, path)
-            fd = open_at(root, path, os.O_RDONLY | os.O_DIRECTORY)
+            fd = open_at(root, checked_path(path), os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             if strict:
                 raise
@@ -88,12 +90,22 @@ def walk(
         try:
             with os.scandir(fd) as entries:
                 for entry in entries:
-                    child = join(path, entry.name)
-                    yield child, entry
+                    yield join(path, entry.name), entry
                     if entry.is_dir(follow_symlinks=False):
-                        pending.append(child)
+                        pending.append((way, entry.name))
+        except OSError:
+            if strict:
+                raise
         finally:
             os.close(fd)
+
+
+def _spelled(way: _Way) -> str:
+    above, path = way
+    while above is not None:
+        above, name = above
+        path = join(name, path)
+    return path
 
 
 def find_name(share: Share, fd: int, guess: str | None) -> str | None:

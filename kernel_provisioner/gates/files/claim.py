@@ -45,5 +45,5 @@ def _rules(share: Share, claim: Message, policy: Policy) -> Rules:
     for environment in claim["environments"]:
         for spelling in {environment, os.path.realpath(environment)}:
             if (path := relative(spelling, share.path)) is not None:
-                add_environment(rules, path)
+                add_environment(rules.environments, path)
     return rules

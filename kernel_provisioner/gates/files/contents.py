@@ -131,13 +131,15 @@ class Contents:
                 self._quota.add(share, -size)
 
     def write(self, id: int, body: memoryview) -> bytes:
-        handle, offset, size = wire.IO_IN.unpack_from(body)
-        data = body[wire.IO_IN.size :]
+        handle, offset, size, from_cache, flags = wire.WRITE_IN.unpack_from(body)
+        data = body[wire.WRITE_IN.size :]
         if size != len(data) or offset + size > wire.MAX_OFFSET:
             raise wire.error(errno.EINVAL)
         node, fd = self._writable(handle)
         with self._judged(node, "write"):
             path, status = self._whereabouts(node)
+            if flags & os.O_APPEND and not from_cache & 1:
+                offset = status.st_size  # The guest's kernel does not know what others have appended.
             if path is not None:
                 node.share.guard.write(path, status, offset, data)
             holes = self._quota.holes(node.share, status)

@@ -17,7 +17,7 @@ from .keeper import Keeper
 from .quota import BLOCK, Quota
 from .reading import Reading, existing
 from .report import Report
-from .tree import MAX_DEPTH, Node, Share, Tree, inode_of, join
+from .tree import Node, Share, Tree, checked_path, inode_of, join
 
 
 class _Place(NamedTuple):
@@ -205,10 +205,7 @@ class Names:
 
     def _place(self, id: int, name: str) -> _Place:
         parent = self._tree.node(id)
-        path = join(parent.path(), name)
-        if len(path) > wire.MAX_PATH or path.count("/") >= MAX_DEPTH:
-            raise wire.error(errno.ENAMETOOLONG)
-        return _Place(parent, name, parent.share, path)
+        return _Place(parent, name, parent.share, checked_path(join(parent.path(), name)))
 
     def _judged(self, op: str, place: _Place, to: str | None = None) -> Judged:
         return Judged(self._report, place.share, op, place.path, to)

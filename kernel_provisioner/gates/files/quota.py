@@ -35,7 +35,11 @@ class Quota:
 
     def used(self) -> int:
         while self._uncounted:
-            self._scratch += _measure(self._uncounted.pop())
+            try:
+                self._scratch += _measure(self._uncounted.pop())
+            except OSError:  # Such as folders nested past our reach, which could hold anything.
+                self._scratch += self.limit or 0
+                self._report.note("Scratch space cannot be measured, and counts as full until shutdown.")
         return max(0, self._scratch) + max(0, self.growth) + self.elsewhere
 
     def require(self, share: Share, size: int) -> None:
@@ -74,7 +78,7 @@ class Quota:
 def _measure(share: Share) -> int:
     total = 0
     linked: set[Inode] = set()
-    for _, entry in walk(share.fd, "", unlock=True):
+    for _, entry in walk(share.fd, "", strict=True, unlock=True):
         status = entry.stat(follow_symlinks=False)
         total += BLOCK
         if stat.S_ISREG(status.st_mode) and inode_of(status) not in linked:

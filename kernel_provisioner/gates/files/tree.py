@@ -35,6 +35,12 @@ def relative(path: str, folder: str) -> str | None:
     return path[len(prefix) :] if path.startswith(prefix) else None
 
 
+def checked_path(path: str) -> str:
+    if len(path) > wire.MAX_PATH or (len(path) > MAX_DEPTH and path.count("/") >= MAX_DEPTH):
+        raise wire.error(errno.ENAMETOOLONG)
+    return path
+
+
 def open_folder(root: int, path: str) -> int:
     """A new O_PATH descriptor of the folder at ``path`` beneath ``root``, following no link."""
     first, *rest = (path or ".").split("/")
@@ -106,9 +112,7 @@ class Node:
             node = node.parent
         if node.name:
             raise wire.error(errno.ENOENT)
-        if len(names) > MAX_DEPTH:
-            raise wire.error(errno.ENAMETOOLONG)
-        return "/".join(reversed(names))
+        return checked_path("/".join(reversed(names)))
 
 
 class Tree:

@@ -80,6 +80,7 @@ MKNOD_IN = Struct("<I12x")  # mode
 MKDIR_IN = Struct("<I4x")  # mode
 RENAME2_IN = Struct("<QI4x")  # new parent, flags
 IO_IN = Struct("<QQI20x")  # handle, offset, size
+WRITE_IN = Struct("<QQII8xI4x")  # handle, offset, size, whether from the page cache, open flags
 WRITE_OUT = Struct("<I4x")
 FSYNC_IN = Struct("<QI4x")  # handle, data only
 FALLOCATE_IN = Struct("<QQQI4x")  # handle, offset, length, mode

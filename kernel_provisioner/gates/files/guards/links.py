@@ -56,6 +56,10 @@ def follow(root: str, path: str, target: str, view: View) -> tuple[str | None, l
     return None, trail
 
 
+def _weight(link: str) -> int:
+    return 1 + len(link) // 256
+
+
 class Index:
     """For each path, the links whose trail has crossed it."""
 
@@ -67,7 +71,7 @@ class Index:
 
     def add(self, link: str, trail: Iterable[str]) -> None:
         steps = {hash(fold(step)) for step in trail} - self._steps.get(link, set())
-        self._size += len(steps)
+        self._size += len(steps) * _weight(link)
         if self._size > _MAX_INDEXED:
             self.overflowed = True
             return
@@ -77,7 +81,7 @@ class Index:
 
     def discard(self, link: str) -> None:
         for step in self._steps.pop(link, ()):
-            self._size -= 1
+            self._size -= _weight(link)
             self._crossing[step].discard(link)
             if not self._crossing[step]:
                 del self._crossing[step]

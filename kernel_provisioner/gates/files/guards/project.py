@@ -10,7 +10,7 @@ from itertools import islice
 
 from .. import wire
 from ..beneath import read_at, status_at, walk
-from ..tree import Inode, Share, inode_of
+from ..tree import Inode, Share, checked_path, inode_of
 from . import git
 from .authored import Authored
 from .base import HIDDEN, PROTECTED, Refusal, quoted
@@ -100,7 +100,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
         self._check_existing(path, status)
         if stat.S_ISDIR(status.st_mode):
             if status.st_mode & 0o500 != 0o500:
-                self._survey.restart()  # It could not look in here.
+                self._survey.repeat()  # It could not look in here.
         elif status.st_nlink > 1 and not self._has_only_open_names(status):
             reason = "is a hard link to a file that is protected or outside the project; replace it instead"
             raise Refusal("hard links", reason)
@@ -143,7 +143,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
             status
         ):
             raise _not_authored(rule)
-        if rule := self._rules.hidden_inodes.get(inode_of(status)):
+        if status.st_nlink > 1 and (rule := self._rules.hidden_inodes.get(inode_of(status))):
             raise Refusal(rule, HIDDEN)
 
     def _check_arrival(
@@ -164,7 +164,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
     def _check_contents(self, old: str, new: str) -> Iterator[tuple[str, str]]:
         """Judge all that a moving folder holds. Yields the new path and the target of each link."""
         for count, (path, entry) in enumerate(walk(self._share.fd, old, strict=True)):
-            arrival, is_folder = new + path[len(old) :], entry.is_dir(follow_symlinks=False)
+            arrival, is_folder = checked_path(new + path[len(old) :]), entry.is_dir(follow_symlinks=False)
             if count >= _MAX_MOVED:
                 raise wire.error(errno.EXDEV)
             if any(

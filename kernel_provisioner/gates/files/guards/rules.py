@@ -48,7 +48,7 @@ class Rules:
         self._protect = Patterns(policy.protect, BUILT_IN_PROTECTED)
         self.hidden = Anchors()
         self.protected = Anchors()
-        self.environments = Anchors()
+        self.environments = Anchors()  # Those that the warden named. The guest can feign any other.
         self.hidden_inodes: dict[Inode, str] = {}  # Hidden files that have other names.
         self.detours: dict[str, str] = {}  # The user's links that patterns pass through, and where they lead.
 

@@ -10,16 +10,17 @@ from ..beneath import read_at, status_at, target_at, walk
 from ..tree import Share, inode_of, join, relative
 from . import git, links
 from .authored import Authored
-from .rules import ENVIRONMENT, Rules
+from .rules import ENVIRONMENT, Anchors, Rules
 
 PATIENCE = 5.0  # Seconds that a request waits for a walk: some two million files on a local disk.
 _STEP = 0.002  # Seconds of a quiet moment, after which the gate looks for requests again.
-_MAX_LINKS = 100_000
+_MAX_LINKS = 20_000  # Kept for a second look.
+_IN_ENVIRONMENT = "environment"
 
 
-def add_environment(rules: Rules, path: str) -> None:
+def add_environment(anchors: Anchors, path: str) -> None:
     for part in [path] if path else ["bin", "lib", "lib64", "etc", "share", ENVIRONMENT]:
-        rules.environments.add(part, "environment")
+        anchors.add(part, _IN_ENVIRONMENT)
 
 
 class Survey:
@@ -36,6 +37,11 @@ class Survey:
         self.index = links.Index()
         self.finished = self._fitted = False
         self._steps = self._walk()
+
+    def repeat(self) -> None:
+        """Restart, and have the next request wait for the anchors."""
+        self._waited = False
+        self.restart()
 
     def advance(self, seconds: float = _STEP) -> None:
         deadline = time.monotonic() + seconds
@@ -67,9 +73,9 @@ class Survey:
                 if entry.is_symlink() and (target := self.view(path)) is not None:
                     destination, trail = links.follow(self._share.path, path, target, self.view)
                     self.index.add(path, trail)
-                    if (inside := self._inside(path, destination)) and len(found) < _MAX_LINKS:
+                    inside = self._inside(path, destination)
+                    if inside and not self._anchor_link(path, inside) and len(found) < _MAX_LINKS:
                         found[path] = inside
-                        self._anchor_link(path, inside)
                 self._look_at(path, entry)
             yield
         # An anchor may have come to cover a link that was passed before it.
@@ -77,19 +83,24 @@ class Survey:
             yield
 
     def _is_worth_entering(self, path: str) -> bool:
-        return not path.endswith(".git/objects") and not self._rules.environments.covering(path)
+        """Pass over only large folders in which no sandbox can have left a link."""
+        names = path.split("/")
+        if names[-1] == ".venv" or names[-2:] == [".git", "objects"]:
+            return self._rules.is_lifted(path, True)
+        return not self._rules.environments.covering(path)
 
     def _look_at(self, path: str, entry: os.DirEntry[str]) -> None:
         folder, _, name = path.rpartition("/")
         if name == "conda-meta" or (
             name == ENVIRONMENT and not self._authored.holds(entry.stat(follow_symlinks=False))
         ):
-            add_environment(self._rules, folder)
+            add_environment(self._rules.protected, folder)
         elif name == ".git" and entry.is_dir(follow_symlinks=False):
             self._anchor_git(folder)
         elif entry.is_file(follow_symlinks=False) and (rule := self._rules.hiding(path, False)):
-            status = entry.stat(follow_symlinks=False)
-            if status.st_nlink > 1:
+            # The files of an environment called .env are no secrets, and uv links them into others too.
+            is_package = self._rules.protected.covering(path) and not self._rules.hiding(name, False)
+            if not is_package and (status := entry.stat(follow_symlinks=False)).st_nlink > 1:
                 self._rules.hidden_inodes[inode_of(status)] = rule
 
     def _inside(self, path: str, destination: str | None) -> str | None:
@@ -101,8 +112,8 @@ class Survey:
     def _anchor_link(self, path: str, destination: str) -> bool:
         """Put the target of a hidden or protected link under the same rule. Returns whether that is news."""
         rules = self._rules
-        if rules.environments.covering(path):
-            return False
+        if _IN_ENVIRONMENT in (rules.environments.covering(path), rules.protected.covering(path)):
+            return False  # An editable install's link, to sources that are there to be worked on.
         if rule := rules.hiding(path, False) or rules.hiding(path, True):
             return rules.hidden.add(destination, f"{rule}, through the link {path}")
         if rule := rules.protecting(path, False) or rules.protecting(path, True):
