@@ -1,72 +1,25 @@
-"""The guest's side on a real Linux kernel: ``python -m tests.network.namespace FOLDER tun|veth``.
+"""Tries bare addresses: ``python -m tests.network.namespace FOLDER tun|veth|sandbox``.
 
-The gate and the servers get a network namespace that leads nowhere, and the guest's side another within it.
+The gate and the servers get a network namespace of their own. The guest is a real sandbox, or the guest's
+side alone in a further namespace, as it runs on a microVM's Linux kernel.
 What a program in the guest saw, and what the gate recorded, is printed as JSON.
 """
 
-import errno
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from guest import network
 from kernel_provisioner import link, linux
 
+from . import program
 from .gate import Gate
-from .servers import Server, echo, read_all
-
-V4, V6, PORT = "203.0.113.5", "2001:db8::5", 5432
-
-
-def talk(host, port=PORT, size=10):
-    data = b"\0" + os.urandom(size)
-    try:
-        connection = socket.create_connection((host, port), 30)
-    except OSError as error:
-        return type(error).__name__
-    with connection:
-        threading.Thread(
-            target=lambda: (connection.sendall(data), connection.shutdown(socket.SHUT_WR))
-        ).start()
-        return "echoed" if read_all(connection) == data else "garbled"
-
-
-def datagram(host):
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as udp:
-        udp.settimeout(30)
-        udp.connect((host, 53))
-        try:
-            udp.send(b"data")
-            return udp.recv(10).decode()
-        except OSError as error:
-            return errno.errorcode.get(error.errno)
-
-
-def program():
-    """Also runs under gVisor."""
-    with ThreadPoolExecutor(40) as pool:
-        crowd = set(pool.map(talk, [V4, V6, "db.example.org"] * 40))
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
-        for junk in (b"", b"\0" * 11, b"\0" * 12, b"\xff" * 600):
-            udp.sendto(junk, ("127.0.0.1", 53))
-    return {
-        "name": talk("db.example.org", size=3_000_000),
-        "v4": talk(V4),
-        "v6": talk(V6, size=3_000_000),
-        "crowd": sorted(crowd),
-        "own loopback": talk("127.0.0.1", Server(echo).port),
-        "denied name": talk("other.example.org"),
-        "denied port": talk("db.example.org", PORT + 1),
-        "denied v4": talk("203.0.113.6"),
-        "denied v6": talk("2001:db8::6"),
-        "nothing listens": talk(V4, 81),
-        "udp": [datagram(V4), datagram(V6)],
-    }
+from .program import PORT, V4, V6
+from .servers import Server, echo
 
 
 def guest(folder, device):
@@ -78,7 +31,7 @@ def guest(folder, device):
         linux.mount("tmpfs", "/dev/net", "tmpfs")
     network.start(lambda: link.connect(folder / "gate.sock"))
     network.claim({"generation": 1})
-    seen = program()
+    seen = program.attempts()
     with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as ping:
         ping.settimeout(30)
         ping.sendto(b"\x08\0\xf7\xff\0\0\0\0", (V4, 0))
@@ -118,5 +71,34 @@ def host(folder, device):
     gate.close()
 
 
+def sandbox(folder):
+    """A state directory of its own gives it a supervisor of its own, inside the namespace."""
+    from kernel_provisioner.supervisor import client
+    from tests.kernels import Kernel, manager_for
+
+    servers = isolate()
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n{V6} db.example.org\n")
+    linux.mount(folder / "hosts", "/etc/hosts", flags=linux.MS_BIND)
+    (folder / "project").mkdir()
+    (folder / "state").mkdir(mode=0o700)
+    runtimes = Path(os.environ["JUPYTER_SANDBOX_HOME"], "runtimes")
+    if runtimes.is_dir():
+        shutil.copytree(runtimes, folder / "state/runtimes", symlinks=True)
+    os.environ["JUPYTER_SANDBOX_HOME"] = str(folder / "state")
+    try:
+        kernel = Kernel(
+            manager_for({"allow_hosts": RULES}), folder / "project", env=os.environ | {"no_proxy": "*"}
+        )
+        seen = kernel.value(f"{Path(program.__file__).read_text()}\nattempts()")
+        denied = [each for each in kernel.records("net") if each["verdict"] == "denied"]
+        kernel.stop()
+    finally:
+        client.stop()
+    print(json.dumps({"seen": seen, "denied": denied, "reached": [server.connections for server in servers]}))
+
+
 if __name__ == "__main__":
-    (guest if sys.argv[3:] else host)(Path(sys.argv[1]), sys.argv[2])
+    if sys.argv[2] == "sandbox":
+        sandbox(Path(sys.argv[1]))
+    else:
+        (guest if sys.argv[3:] else host)(Path(sys.argv[1]), sys.argv[2])

@@ -91,7 +91,8 @@ class _Gate:
 
     def _take(self, message: Message) -> Message:
         claim = Claim(message)
-        answer = {"env": claim.variables(), "guest": claim.for_guest()}
+        answer: Message = {"env": claim.variables(), "guest": claim.for_guest()}
+        answer["redact"] = [secret.value.decode(errors="replace") for secret in claim.secrets]
         self._journal.kernel = str(message.get("id", "ID"))[:8]
         self._journal.mask = Mask(replacements(claim.secrets))
         if any(rule.target == "localhost" for rule in claim.rules.allowed):
