@@ -21,7 +21,8 @@ class Host:
         """Dial the gate and send one request."""
         link = self._dial()
         try:
-            link.setblocking(True)
+            if link.gettimeout() is not None:
+                link.setblocking(True)
             link.sendall(_line(request))
         except OSError:
             link.close()

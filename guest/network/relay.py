@@ -45,19 +45,28 @@ class Frames:
 
 
 class Relay:
-    """Reads from one side only while the other has taken everything, so a stalled peer holds one buffer."""
+    """Reads from one side only while the other has taken everything, so a stalled peer holds one buffer.
+
+    With ``refused``, the gate's answer is still to come, and that is called if it is no.
+    """
 
     def __init__(
-        self, loop: Loop, program: socket.socket, gate: socket.socket, done: Callable[[], None] | None = None
+        self,
+        loop: Loop,
+        program: socket.socket,
+        gate: socket.socket,
+        done: Callable[[], None] | None = None,
+        refused: Callable[[], None] | None = None,
     ) -> None:
         self._loop, self._program, self._gate, self._done = loop, program, gate, done
+        self._refused = refused
         self._frames = Frames()
         self._up = self._down = memoryview(b"")
         self._program_ended = self._program_told = False
         program.setblocking(False)
         program.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         gate.setblocking(False)
-        self._await()
+        self._program_ready()
 
     def _await(self) -> None:
         program = (0 if self._up or self._program_ended else READ) | (WRITE if self._down else 0)
@@ -102,7 +111,8 @@ class Relay:
         count = self._gate.recv_into(_BUFFER)
         if not count:
             raise EOFError
-        pieces, sent = self._frames.feed(_BUFFER[:count]), 0
+        start, self._refused = len(b"+") if self._refused else 0, None
+        pieces, sent = self._frames.feed(_BUFFER[start:count]), 0
         with suppress(BlockingIOError):
             sent = self._program.sendmsg(pieces[:_MAX_PIECES]) if pieces else 0
         rest = []
@@ -126,6 +136,8 @@ class Relay:
         self._loop.forget(self._program.fileno())
         self._loop.forget(self._gate.fileno())
         self._gate.close()
+        if self._refused:
+            self._refused()
         if self._program_told:
             self._program.close()
         else:

@@ -72,6 +72,7 @@ class Resolver:
     def __init__(self, loop: Loop, host: Host, names: Names, shortcuts: Shortcuts) -> None:
         self._host, self._names, self._shortcuts = host, names, shortcuts
         self._last = "", 0.0, NO_ERROR
+        self._own_name = socket.gethostname().lower()
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(("127.0.0.1", 53))
         loop.watch(self._socket.fileno(), READ, self._serve)
@@ -85,7 +86,7 @@ class Resolver:
 
     def _answer(self, question: Question) -> tuple[int, bytes]:
         name = question.name
-        if name.rpartition(".")[2] == "localhost" or name == socket.gethostname().lower():
+        if name.rpartition(".")[2] == "localhost" or name == self._own_name:
             return NO_ERROR, b"\x7f\0\0\1" if question.kind == _A else b""
         last_name, when, code = self._last
         self._last = "", 0.0, NO_ERROR

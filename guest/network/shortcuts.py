@@ -67,15 +67,7 @@ class Shortcuts:
         except OSError:
             relay.abort(program)
             return
-
-        def answered(connected: bool) -> None:
-            if connected:
-                relay.Relay(self._loop, program, gate)
-            else:
-                self.set(*destination, name, False)
-                relay.abort(program)
-
-        relay.connect(self._loop, gate, answered)
+        relay.Relay(self._loop, program, gate, refused=lambda: self.set(*destination, name, False))
 
     def _install(self) -> None:
         redirects = [(*each, self._listeners[each].getsockname()[1]) for each in self._active]

@@ -22,7 +22,9 @@ from kernel_provisioner.policy.secrets import parse_secrets
 
 PATIENCE = 30
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "kernel_provisioner.gates.network.authority"])
+_PROCESSES.set_forkserver_preload(
+    [__name__, "kernel_provisioner.gates.network.authority", *({"pytest"} & sys.modules.keys())]
+)
 _LOOP = Loop()
 
 

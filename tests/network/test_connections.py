@@ -163,6 +163,14 @@ def test_revoke_closes_the_connections_that_lose_their_rule_and_no_others(start_
         gate.ask("allow", host="*.com")
 
 
+def test_a_connection_does_not_keep_the_freedom_of_a_rule_that_came_and_went(start_gate, serve):
+    server, gate = serve(echo), start_gate("GET host.internal:*")
+    with gate.connect("host.internal", server.port) as program, pytest.raises(ConnectionResetError):
+        gate.ask("allow", host="PUT host.internal:*")
+        gate.ask("revoke", host="PUT host.internal:*")
+        program.recv(1)
+
+
 def test_revoking_a_range_closes_the_names_that_needed_it(start_gate, serve):
     server, gate = serve(echo), start_gate(f"{API}:*", LOOPBACK)
     with gate.connect(API, server.port) as program, pytest.raises(ConnectionResetError):

@@ -102,6 +102,14 @@ def test_http_never_passes_as_opaque(lead, start, cuts):
     assert any(first_line.is_http(piece) for piece in pieces)
 
 
+@seeded
+@given(CUTS)
+def test_nor_does_http_without_a_version(cuts):
+    request, first_line = b"GET" + b" " * 100 + b"http://other.example/\r\n", sniff.FirstLine()
+    assert any(first_line.is_http(piece) for piece in cut(request, cuts))
+    assert sniff.classify(request, web_port=True) is sniff.Kind.HTTP
+
+
 @pytest.mark.parametrize("data", [b"GET key\r\n", b"*1\r\n$4\r\nPING\r\n", b"\x16\x01\0\0", b"SSH-2.0-x\r\n"])
 def test_other_protocols_are_opaque(data):
     assert sniff.classify(data, web_port=False) is sniff.Kind.OPAQUE
@@ -155,6 +163,12 @@ def test_a_secret_never_survives_the_mask(secret, text, cuts):
     mask = Mask({secret: b"*" * len(secret)})
     out = b"".join(map(mask.feed, cut(data, [each % 30 for each in cuts]))) + mask.flush()
     assert out == data.replace(secret, b"*" * len(secret))
+
+
+def test_a_short_ending_can_be_released_and_the_rest_is_still_masked():
+    mask = Mask({b"secret": b"******"})
+    pieces = [mask.feed(each) + mask.release() for each in (b"yes", b"!s", b"e", b"cre", b"t s")]
+    assert [*pieces, mask.flush()] == [b"yes", b"!s", b"e", b"", b"**** s", b""]
 
 
 def test_a_secret_that_begins_another_does_not_expose_the_rest():

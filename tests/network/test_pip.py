@@ -115,6 +115,12 @@ def test_a_login_for_https_is_not_sent_in_the_clear(start_gate, site):
     assert "Authorization" not in mirror.requests[0].headers
 
 
+def test_deny_hosts_wins_over_pip(start_gate):
+    assert start_gate("@pip").lookup("pip.test")
+    for rule in ("@pip", "pip.test"):
+        assert not start_gate("@pip", deny_hosts=(rule,)).lookup("pip.test")
+
+
 def test_pip_can_be_allowed_later(start_gate, site):
     mirror = site()
     gate = start_gate(environ={"PIP_INDEX_URL": f"http://localhost:{mirror.port}/simple"})

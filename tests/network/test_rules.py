@@ -196,6 +196,10 @@ def test_an_allowed_name_does_not_reach_a_reserved_address(address):
     assert passes(rules.address, at("a.org"), ip_address("64:ff9b::203.0.113.9"))
 
 
+def test_a_note_never_suggests_opening_a_metadata_service():
+    assert (at("10.0.0.1", 22).remedy, at("169.254.169.254", 80).remedy) == ("10.0.0.1:22", None)
+
+
 def test_deny_wins_and_with_no_port_holds_on_every_port():
     rules = Rules(["*.a.org:*"], ["x.a.org", "y.a.org:22"])
     assert not passes(rules.lookup, "x.a.org") and not passes(rules.connect, at("x.a.org", 5432))

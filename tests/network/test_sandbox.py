@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kernel_provisioner.gates.network.gate import MAX_CONNECTIONS
+from kernel_provisioner.supervisor import client
 from tests.kernels import ROOT, Kernel, command, eventually, manager_for
 
 from . import namespace
@@ -128,7 +130,7 @@ def test_pip_installs_from_a_private_mirror_that_was_allowed_later(box):
 
 def guest_memory(kernel):
     """gVisor keeps all of the guest's memory in files that its processes hold open."""
-    warden = psutil.Process(kernel.status()["pid"])
+    warden = psutil.Process(client.request({"op": "status", "id": kernel.id})["pid"])
     seen = set()
     for process in warden.children(recursive=True):
         with suppress(OSError):
@@ -181,6 +183,35 @@ def test_a_person_allows_and_revokes(box, servers):
     ]
     again = command("revoke", box.id, host)
     assert again.returncode == 1 and "it is not allowed" in again.stderr
+
+
+FLOOD = """
+import asyncio
+async def hold():
+    try:
+        reader, writer = await asyncio.open_connection(address, port)
+        writer.write(b"ping")
+        await reader.readexactly(4)
+        return writer
+    except (ConnectionError, EOFError):
+        return None
+address = socket.gethostbyname("host.internal")
+held = list(filter(None, await asyncio.gather(*(hold() for _ in range(400)))))
+for writer in held:
+    writer.close()
+    await writer.wait_closed()
+len(held)
+"""
+
+
+def test_a_flood_meets_the_limit_and_the_network_then_works_again(box, servers):
+    port = servers["echo"].port
+    client.request({"op": "allow", "id": box.id, "host": f"host.internal:{port}"})
+    result = box.run(f"port = {port}{FLOOD}")
+    assert MAX_CONNECTIONS - 10 < int(result.text) <= MAX_CONNECTIONS  # Earlier tests may hold a few.
+    assert result.stderr.count("which is the limit") == 1
+    eventually(lambda: box.value("bool(await hold())"))
+    client.request({"op": "revoke", "id": box.id, "host": f"host.internal:{port}"})
 
 
 @pytest.fixture

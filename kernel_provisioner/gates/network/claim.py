@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ...policy.hosts import PIP, HostRule
+from ...policy.hosts import HostRule
 from . import secrets
 from .dialer import Dialer
 from .pip_index import PipIndex
@@ -44,7 +44,7 @@ class Claim:
         return Authority()
 
     def set_allowed(self, allowed: list[HostRule]) -> None:
-        if HostRule(PIP) not in allowed:
+        if not self.rules.wants_pip(allowed):
             self.rules.pip = None
         elif self.rules.pip is None:
             from .pip_config import read_netrc, read_settings

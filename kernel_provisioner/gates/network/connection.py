@@ -1,10 +1,11 @@
 """One connection of the guest, from its request to its last record."""
 
 import asyncio
+import socket
 import time
 from contextlib import suppress
 
-from ...policy.hosts import WEB_PORTS, Host, HostRule
+from ...policy.hosts import PIP, WEB_PORTS, Host, HostRule
 from . import sniff
 from .claim import Claim
 from .dialer import Upstream, describe
@@ -12,12 +13,14 @@ from .exchange import Exchange, Route
 from .journal import Journal
 from .rules import Denied, Destination, same_server
 from .sniff import Kind
-from .streams import SocketStream, Stream, TlsStream, copy, together
+from .streams import CHUNK, SocketStream, Stream, TlsStream, copy, together
 from .wire import Frames, Malformed
 
 OPENING = 20  # Seconds for the rest of a ClientHello.
 _UNSURE = 1  # Seconds for the rest of what may be a request line, before it is taken for another protocol.
 _LINGER = 5  # Seconds for which the guest may go on sending to a server that has finished.
+_PIP = HostRule(PIP)
+_REVOKED = "its rule was revoked"
 
 
 class Connection:
@@ -26,12 +29,12 @@ class Connection:
         self.guest = Frames(guest)
         self._number, self._link, self._claim, self._journal = number, guest, claim, journal
         self._rules = claim.rules
+        guest.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)  # Room for a whole frame.
         self._secrets = [secret for secret in claim.secrets if secret.is_for(to)]
         self._task = asyncio.current_task()
         self._started = time.monotonic()
         self._rule = ""
-        self._granted: list[HostRule] = []
-        self._by_pip = False
+        self._granted: set[HostRule] = set()
         self._upstream: Upstream | None = None
         self._exchange: Exchange | None = None
         self._counted = 0, 0
@@ -42,8 +45,7 @@ class Connection:
         verdict, error, clean = "allowed", None, False
         try:
             self._rule = self._rules.connect(self.to)
-            self._granted = self._rules.allowing(self.to)
-            self._by_pip = bool(self._rules.pip and self._rules.pip.serves(*self.to))
+            self.review()
             upstream = await self._dial()
             self._record("open")
             await self._link.write(b"+")
@@ -74,17 +76,20 @@ class Connection:
         if self._task:
             self._task.cancel()
 
-    def is_still_allowed(self) -> bool:
-        """After a rule was revoked. A request in flight may rest on any narrowed rule, so all must remain."""
+    def review(self) -> None:
+        """Close it if it has lost its rule. What is in flight may rest on any rule that ever applied."""
         now = self._rules.allowing(self.to)
         try:
             self._rules.connect(self.to)
             if self._upstream and self._upstream.address:
                 self._rules.address(self.to, self._upstream.address)
         except Denied:
-            return False
-        intact = set(self._granted) <= set(now) and (self._rules.pip is not None or not self._by_pip)
-        return intact or any(not rule.narrowed for rule in now)
+            return self.cut(_REVOKED)
+        if self._rules.pip and self._rules.pip.serves(*self.to):
+            now.append(_PIP)
+        self._granted.update(now)
+        if self._granted != set(now) and all(rule.narrowed or rule == _PIP for rule in now):
+            self.cut(_REVOKED)
 
     def report(self) -> None:
         """Record what has happened since the last record."""

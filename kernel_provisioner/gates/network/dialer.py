@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import os
 import re
 import socket
@@ -56,7 +57,7 @@ def is_listening(port: int) -> bool:
         try:
             probe.bind(("127.0.0.1", port))
         except OSError as error:
-            return not isinstance(error, PermissionError)
+            return error.errno == errno.EADDRINUSE
     return False
 
 

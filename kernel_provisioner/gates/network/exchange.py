@@ -264,7 +264,8 @@ class Exchange:
     async def _pass_switched(self) -> None:
         mask = Mask(self._masked)
         while data := await self._route.server.read():
-            await self._route.guest.write(mask.feed(data))
+            # The server may say no more until the guest has all of this message.
+            await self._route.guest.write(mask.feed(data) + mask.release())
         await self._route.guest.write(mask.flush())
         await self._route.guest.end()
 

@@ -107,9 +107,8 @@ class _Gate:
             claim.set_allowed(claim.rules.with_rule(parse_rule(text)))
         else:
             claim.set_allowed(claim.rules.without_rule(parse_rule(text, broad=True)))
-            for connection in self._connections:
-                if not connection.is_still_allowed():
-                    connection.cut("its rule was revoked")
+        for connection in self._connections:
+            connection.review()
         self._journal.next_cell()
         async with self._changed:
             self._changed.notify_all()

@@ -1,5 +1,6 @@
 """What the gate tells the warden: a record of every attempt, and for a cell a few notes."""
 
+import re
 import shlex
 
 from ...link import Link
@@ -8,6 +9,7 @@ from .rules import Denied
 
 MAX_NOTES = 5  # In one cell.
 _MAX_TEXT = 1024  # Of a name or a path that the guest chose.
+_CONTROL = re.compile(rb"[^ -~]")
 
 
 class Journal:
@@ -55,4 +57,4 @@ class Journal:
 
     def _clean(self, text: str) -> str:
         data = self.mask.whole(text.encode("ascii", "backslashreplace"))[:_MAX_TEXT]
-        return "".join(chr(byte) if 32 <= byte < 127 else f"\\x{byte:02x}" for byte in data)
+        return _CONTROL.sub(lambda found: b"\\x%02x" % found[0][0], data).decode()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from urllib.parse import quote_from_bytes, quote_plus
 
 _MIN_ENCODED = 8  # A shorter encoding would match by chance, and corrupt innocent data.
+_MAX_RELEASED = 3
 
 
 def spellings(secret: bytes, stand_in: bytes) -> dict[bytes, bytes]:
@@ -28,6 +29,7 @@ class Mask:
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
         self._replacements = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
         self._held = b""
+        self._released = 0  # Of the held bytes.
 
     def __bool__(self) -> bool:
         return bool(self._replacements)
@@ -48,11 +50,19 @@ class Mask:
             data = masked
             cut = min(_start_of_part(data, old) for old, _ in self._replacements)
         self._held = data[cut:]
-        return masked[:cut]
+        released, self._released = self._released, max(0, self._released - cut)
+        return masked[released:cut]
+
+    def release(self) -> bytes:
+        """Give up a held ending that is short enough to be chance. The rest of a secret is still masked."""
+        if len(self._held) > _MAX_RELEASED:
+            return b""
+        released, self._released = self._released, len(self._held)
+        return self._held[released:]
 
     def flush(self) -> bytes:
         held, self._held = self._held, b""
-        return self.whole(held)
+        return self.whole(held)[self._released :]
 
 
 def _start_of_part(data: bytes, secret: bytes) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...errors import SandboxError
 from ...policy.hosts import (
     HOST_LOOPBACK,
+    METADATA,
     PIP,
     WEB_PORTS,
     Address,
@@ -31,7 +32,10 @@ class Destination(NamedTuple):
         return f"{bracketed(self.host)}:{self.port}"
 
     @property
-    def as_rule(self) -> str:
+    def remedy(self) -> str | None:
+        """The rule that a note suggests. Cloud libraries probe for a metadata service unasked: never that."""
+        if not self.port or reserved_kind(self.host) == METADATA:
+            return None
         return bracketed(self.host) if self.port in WEB_PORTS else str(self)
 
 
@@ -50,6 +54,9 @@ class Rules:
         self._denied = [parse_rule(each, broad=True) for each in deny]
         self._inspected = [parse_rule(each, broad=True) for each in inspect]
 
+    def wants_pip(self, allowed: list[HostRule]) -> bool:
+        return HostRule(PIP) in allowed and HostRule(PIP) not in self._denied
+
     def lookup(self, host: Host) -> str:
         self._refuse(rule for rule in self._denied if rule.has_host(host) and not rule.ports)
         if rule := next((rule for rule in self.allowed if rule.opens(host)), None):
@@ -65,7 +72,7 @@ class Rules:
             return str(min(allowing, key=lambda rule: rule.narrowed))
         if self.pip and self.pip.serves(*to):
             return PIP
-        raise Denied("it is not in allow_hosts", remedy=to.as_rule if to.port else None)
+        raise Denied("it is not in allow_hosts", remedy=to.remedy)
 
     def address(self, to: Destination, address: Address) -> None:
         """Judge an address that an allowed destination resolves to."""
@@ -79,7 +86,7 @@ class Rules:
             return None
         if self.pip and self.pip.may_reach(*to, kind):
             return None
-        raise Denied(f"it resolves to {address}, which is {kind}", remedy=at.as_rule)
+        raise Denied(f"it resolves to {address}, which is {kind}", remedy=at.remedy)
 
     def request(self, to: Destination, at: Address | None, method: str, path: str, carries: str = "") -> str:
         """``carries`` names what the request has beyond its method and path, such as a GET's body."""
@@ -97,7 +104,7 @@ class Rules:
                 return PIP
             names.append(f"{PIP} (downloads)")
         why = f"only {' and '.join(names[:3]) or 'other hosts'} is allowed"
-        raise Denied(f"it carries {carries}, and {why}" if carries else why, remedy=to.as_rule)
+        raise Denied(f"it carries {carries}, and {why}" if carries else why, remedy=to.remedy)
 
     def name(self, to: Destination, named: Host) -> None:
         """Judge the name that a connection asks its server for: TLS's SNI, or HTTP's Host."""

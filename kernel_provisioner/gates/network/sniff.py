@@ -9,7 +9,9 @@ MAX_OPENING = 1 << 16  # A ClientHello with post-quantum keys is under 4 KiB.
 
 _METHODS = (b"GET ", b"HEAD ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"OPTIONS ")
 _HTTP2 = b"PRI * HTTP/2.0\r\n"
-_VERSION = re.compile(rb"\sHTTP/", re.IGNORECASE)
+# The second form is HTTP/0.9, in which some servers still take a host.
+_REQUEST_LINE = re.compile(rb"\sHTTP/|\AGET\s+(/|https?://)", re.IGNORECASE)
+_KEPT = 16  # Bytes from each end of a first line, which are enough to match it.
 _AUTHORITY = re.compile(rb"(?:\[([^\]]*)\]|([^:]*))(?::[0-9]{0,5})?")
 
 
@@ -29,7 +31,7 @@ def classify(data: bytes, web_port: bool) -> Kind:
     if data.startswith(_HTTP2):
         return Kind.HTTP2
     line, newline, _ = data.lstrip().partition(b"\n")
-    if _VERSION.search(line):
+    if _REQUEST_LINE.search(line):
         return Kind.HTTP
     if data and not newline and any(each.startswith(data[: len(each)]) for each in _METHODS):
         return Kind.UNSURE
@@ -40,15 +42,17 @@ class FirstLine:
     """Notices HTTP that was dribbled, or oddly spelled, to be taken for something else."""
 
     def __init__(self) -> None:
-        self._tail = b""
+        self._seen = b""
         self._over = False
 
     def is_http(self, data: bytes) -> bool:
         if self._over:
             return False
-        line, newline, _ = (self._tail + data if self._tail else data.lstrip()).partition(b"\n")
-        self._tail, self._over = line[-len(" HTTP/") :], bool(newline)
-        return bool(_VERSION.search(line))
+        line, newline, _ = (self._seen + data).lstrip().partition(b"\n")
+        self._seen, self._over = re.sub(rb"\s+", b" ", line), bool(newline)
+        if len(self._seen) > 2 * _KEPT:
+            self._seen = self._seen[:_KEPT] + b"..." + self._seen[-_KEPT:]
+        return bool(_REQUEST_LINE.search(line))
 
 
 def authority_host(authority: bytes) -> Host:

@@ -11,6 +11,7 @@ from typing import Any
 
 CHUNK = 1 << 18  # One read. A stream is read again only once its last chunk is written, which bounds memory.
 TLS_HANDSHAKE = 20  # Seconds.
+_TURN = 4  # Reads.
 
 
 class Stream(ABC):
@@ -55,11 +56,13 @@ class SocketStream(Stream):
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
-        self.sent = self.received = 0
+        self.sent = self.received = self._reads = 0
         self._loop = asyncio.get_running_loop()
 
     async def _read(self) -> bytes:
-        await asyncio.sleep(0)  # A peer that never pauses must not keep the loop to itself.
+        self._reads += 1
+        if not self._reads % _TURN:  # A peer that never pauses must not keep the loop to itself.
+            await asyncio.sleep(0)
         while True:
             try:
                 data = self.socket.recv(CHUNK)
@@ -180,10 +183,9 @@ async def together(*work: Coroutine[Any, Any, object], first: bool = False) -> i
         when = asyncio.FIRST_COMPLETED if first else asyncio.FIRST_EXCEPTION
         done, _ = await asyncio.wait(tasks, return_when=when)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in tasks:
-        if task in done:
-            task.result()
+        if cancelled := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(cancelled)
+        errors = [task.exception() for task in tasks if not task.cancelled()]
+    if error := next(filter(None, errors), None):
+        raise error
     return min(map(tasks.index, done))
