@@ -165,6 +165,14 @@ def test_a_secret_never_survives_the_mask(secret, text, cuts):
     assert out == data.replace(secret, b"*" * len(secret))
 
 
+def test_what_is_held_back_does_not_tell_a_good_guess_from_a_bad_one():
+    def passed(guess):
+        return Mask({b"sk-live-12345": b"*" * 13}).feed(b"try " + guess)
+
+    assert passed(b"sk-live-1") == passed(b"sk-live-9") == passed(b"sk-lxxxxx") == b"try "
+    assert passed(b"sk-live\n") == b"try sk-live\n"
+
+
 def test_a_short_ending_can_be_released_and_the_rest_is_still_masked():
     mask = Mask({b"secret": b"******"})
     pieces = [mask.feed(each) + mask.release() for each in (b"yes", b"!s", b"e", b"cre", b"t s")]

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import re
 from collections.abc import Callable, Mapping
 from urllib.parse import quote_from_bytes, quote_plus
 
 _MIN_ENCODED = 8  # A shorter encoding would match by chance, and corrupt innocent data.
-_MAX_RELEASED = 3
+_LEAD = 4  # Bytes of a secret that holding back may give away.
+_CONTROL = re.compile(rb"[\x00-\x1f]")  # No secret has one, so a finished line is never held back.
 
 
 def spellings(secret: bytes, stand_in: bytes) -> dict[bytes, bytes]:
@@ -55,7 +57,7 @@ class Mask:
 
     def release(self) -> bytes:
         """Give up a held ending that is short enough to be chance. The rest of a secret is still masked."""
-        if len(self._held) > _MAX_RELEASED:
+        if len(self._held) >= _LEAD:
             return b""
         released, self._released = self._released, len(self._held)
         return self._held[released:]
@@ -66,7 +68,13 @@ class Mask:
 
 
 def _start_of_part(data: bytes, secret: bytes) -> int:
-    at = data.find(secret[0], max(0, len(data) - len(secret) + 1))
-    while at >= 0 and not secret.startswith(data[at:]):
-        at = data.find(secret[0], at + 1)
+    """Where an unfinished ``secret`` may begin, judged by its first bytes alone.
+
+    The guest sees what is held back. If that depended on the whole secret, it could have a server send its
+    own guesses, and learn the secret byte by byte.
+    """
+    lead = secret[: min(_LEAD, len(secret) // 2)]
+    at = data.find(lead[0], max(0, len(data) - len(secret) + 1))
+    while at >= 0 and (not lead.startswith(data[at : at + len(lead)]) or _CONTROL.search(data, at)):
+        at = data.find(lead[0], at + 1)
     return len(data) if at < 0 else at
