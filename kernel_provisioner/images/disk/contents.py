@@ -1,0 +1,157 @@
+"""What goes on the disks, and in which layer."""
+
+import os
+import shlex
+import shutil
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+
+from ...errors import SandboxError
+from ...state import shipped
+from .. import stamps
+from ..host import Image
+from .libraries import add_libraries
+from .tree import FOLDER, Tree
+
+INIT = "/.sandbox/init"
+
+# A package this large gets a layer of its own, so that installing another does not copy it again. Each layer
+# is a device, and Firecracker has interrupts for about 17.
+LARGE_PACKAGE = 48 << 20
+_MAX_LARGE = 6
+
+_AGENT = "/.sandbox/guest"
+_SITES = ("site-packages", "dist-packages")
+
+
+def plan(image: Image, programs: Iterable[str]) -> list[Tree]:
+    """The layers, lowest first. The less often something changes, the lower it lies."""
+    system = _system()
+    environment = Tree()
+    for path in image.environment:
+        environment.mirror(path)
+
+    further = Tree()
+    for link in environment.links():
+        target = os.path.realpath(link)
+        if os.path.isfile(target) and target.startswith(tuple(f"{folder}/" for folder in image.system)):
+            further.follow(link)
+    for program in programs:
+        _add_program(further, program)
+    add_libraries(further, [*_loadable(environment), *_loadable(further)])
+    present = system.keys() | environment.keys()
+    further = Tree.of((path, entry) for path, entry in further.items() if path not in present)
+    return [system, *_split(environment), further, _made_up(image)]
+
+
+def identity(programs: Iterable[str]) -> stamps.Stamps:
+    """Changes when a tool or one of ``programs`` is installed or upgraded, or when the recipe changes."""
+    ours = shipped("snapshots") / "disk.toml", shipped("guest") / "microvm" / "init.sh"
+    return stamps.take([*_recipe()["path"], *filter(None, map(_find_program, programs)), *map(str, ours)])
+
+
+def trial_tree(script: str) -> Tree:
+    """The least that can boot and run a shell script."""
+    tree = _bootable(script)
+    add_libraries(tree, _loadable(tree))
+    return tree
+
+
+@cache
+def _recipe() -> dict[str, list[str]]:
+    return tomllib.loads((shipped("snapshots") / "disk.toml").read_text())
+
+
+def _find(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join(_recipe()["path"]))
+
+
+def _find_program(program: str) -> str | None:
+    if os.path.isabs(program):
+        return program
+    return None if "/" in program else _find(program) or shutil.which(program)
+
+
+def _bootable(script: str) -> Tree:
+    tree = Tree()
+    for folder in _recipe()["path"]:
+        tree.follow(folder)
+    for name in _recipe()["boot"]:
+        if not (found := _find(name)) or not tree.follow(found):
+            raise SandboxError(f"A microVM needs this machine's `{name}` to boot. Install it.")
+    for folder in ("/dev", "/proc", "/.sandbox/boot"):
+        tree.put(folder, FOLDER)
+    path = ":".join(_recipe()["path"])
+    tree.write(INIT, f"#!/bin/sh\nset -e\nPATH={path}\n{script}".encode(), executable=True)
+    return tree
+
+
+def _system() -> Tree:
+    tree = _bootable((shipped("guest") / "microvm" / "init.sh").read_text())
+    for found in filter(None, map(_find, _recipe()["tools"])):
+        tree.follow(found)
+    for path in _recipe()["data"]:
+        tree.mirror(path)
+    add_libraries(tree, _loadable(tree), _recipe()["libraries"])
+    return tree
+
+
+def _add_program(tree: Tree, program: str) -> None:
+    """A program by its name or path, with the interpreter that its first line names; or a whole folder."""
+    found = _find_program(program)
+    if not found or not (real := tree.follow(found)):
+        raise SandboxError(f"`programs` names {program!r}, which was not found. Give its full path.")
+    if tree[real] == FOLDER:
+        tree.mirror(real)
+        return
+    if os.path.dirname(found) not in _recipe()["path"]:
+        tree.link(f"{_recipe()['path'][0]}/{os.path.basename(found)}", found)
+    with open(real, "rb") as file:
+        line = os.fsdecode(file.readline(256))
+    if line.startswith("#!"):
+        for interpreter in filter(None, map(_find, line[2:].split())):
+            tree.follow(interpreter)
+
+
+def _loadable(tree: Tree) -> list[str]:
+    return [
+        path for path, entry in tree.host_files() if entry.mode & 0o111 or ".so" in path.rpartition("/")[2]
+    ]
+
+
+def _split(environment: Tree) -> list[Tree]:
+    """The environment: each of its largest packages, the other packages, and Python itself."""
+    packages = {path: _package(path) for path in environment}
+    sizes: Counter[str] = Counter()
+    for path, package in packages.items():
+        sizes[package] += environment[path].size
+    del sizes[""]
+    large = sorted(package for package, size in sizes.most_common(_MAX_LARGE) if size >= LARGE_PACKAGE)
+    layers = {name: Tree() for name in ("", *large, "others")}
+    for path, package in packages.items():
+        layers.get(package, layers["others"]).put(path, environment[path])
+    return list(layers.values())
+
+
+def _package(path: str) -> str:
+    """The entry of a folder of packages that ``path`` lies in, or "" if it lies in none."""
+    for site in _SITES:
+        before, found, after = path.partition(f"/{site}/")
+        if found:
+            return before + found + after.partition("/")[0]
+    return ""
+
+
+def _made_up(image: Image) -> Tree:
+    tree = Tree()
+    for path, target in image.links.items():
+        tree.link(path, target)
+    for path, content in image.files.items():
+        tree.write(path, content, executable=os.path.basename(os.path.dirname(path)) == "bin")
+    for source in shipped("guest").rglob("*.py"):
+        tree.write(f"{_AGENT}/{source.relative_to(shipped('guest'))}", source.read_bytes())
+    start = shlex.join([image.python, "-I", "-S", "-B", _AGENT, "microvm"])
+    tree.write("/.sandbox/start", os.fsencode(f"#!/bin/sh\nexec {start}\n"), executable=True)
+    return tree

@@ -1,0 +1,87 @@
+"""The cache of layers. A snapshot *holds* its layers by symbolic links, and goes stale if one changes."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import SandboxError
+from ...state import locked
+from ..download import Progress
+from . import squashfs
+from .tree import Tree
+
+_FORMAT = 1
+_STEP = 8 << 20  # Bytes between reports of progress.
+# A finished layer's time is set to this, so that any later write shows without reading the layer.
+_SEALED = 1_000_000_000
+
+
+def _folder(state: Path) -> Path:
+    return state / "images" / "layers"
+
+
+def build_layers(trees: list[Tree], state: Path, holder: Path, progress: Progress | None = None) -> None:
+    """Put a link to each tree's layer in the folder ``holder``. Only missing layers are written."""
+    folder = _folder(state)
+    paths = [folder / _name(tree) for tree in trees]
+    with locked(folder / "lock"):
+        due = {path: tree for path, tree in zip(paths, trees, strict=True) if not _sealed(path)}
+        done, total = 0, sum(tree.size() for tree in due.values())
+
+        def advance(size: int) -> None:
+            nonlocal done
+            before, done = done, done + size
+            if progress and size and (done == total or done // _STEP > before // _STEP):
+                progress(done, total)
+
+        for path, tree in due.items():
+            _write(tree, path, advance)
+        for number, path in enumerate(paths):
+            (holder / f"layer-{number:02}").symlink_to(path)
+
+
+def held_by(holder: Path) -> list[Path]:
+    """The layers that ``build_layers`` put in a folder, lowest first."""
+    return sorted(holder.glob("layer-*"))
+
+
+def holds(holder: Path, trees: list[Tree]) -> bool:
+    return [link.readlink().name for link in held_by(holder)] == list(map(_name, trees))
+
+
+def remove_unused(state: Path) -> list[Path]:
+    """Remove the layers that no snapshot holds, and return them."""
+    with locked(_folder(state) / "lock"):
+        held = {link.readlink().name for link in state.glob("snapshots/*/*/layer-*")}
+        unused = [path for path in _folder(state).glob("*.squashfs") if path.name not in held]
+        for path in unused:
+            path.unlink()
+    return unused
+
+
+def _name(tree: Tree) -> str:
+    return f"{_FORMAT}-{tree.digest()[:32]}.squashfs"
+
+
+def _sealed(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime == _SEALED
+    return False
+
+
+def _write(tree: Tree, path: Path, advance: Callable[[int], None]) -> None:
+    draft = path.with_name("draft.squashfs")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(draft, "wb") as file:
+            squashfs.write(tree, file, advance)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.chmod(0o444)  # A jailed VMM is another user. The folder keeps everyone else out.
+        os.utime(draft, (_SEALED, _SEALED))
+        draft.replace(path)
+    except OSError as error:
+        raise SandboxError(f"Cannot build the microVM's disk in {path.parent}: {error}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
