@@ -118,6 +118,7 @@ class Agent:
             deadline = time.monotonic() + _DRAIN
             for thread in self._relays:
                 thread.join(max(0.0, deadline - time.monotonic()))
+            self._machine.flush()  # It may know why: memory, say.
             self._control.send({"event": "exited", "status": status})
         self._exited.set()
 
@@ -140,6 +141,7 @@ class Agent:
         shares += self._machine.claim(request["machine"])
         binds.bind_all(shares, request["image_paths"], self._machine.kernel_owner)
         network.claim(request["network"])
+        request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
         claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes")}
         shadowed = self._kernel.ask(claim)["shadowed"]
         if shadowed:
@@ -158,6 +160,9 @@ class Agent:
 
     def _on_count(self, request: Message) -> Message:
         return {"count": processes.threads(processes.listed() - {os.getpid()})}
+
+    def _on_ping(self, request: Message) -> None:
+        """The answer shows that the machine runs."""
 
     def _on_flush(self, request: Message) -> None:
         self._machine.flush()

@@ -50,6 +50,10 @@ class Machine(ABC):
         """Take the backend's ``attach_scratch`` message. Returns further (source, target) pairs to bind."""
         return []
 
+    def limit_processes(self, count: int) -> int:
+        """Prepare for the ``processes`` limit. Returns the kernel's RLIMIT_NPROC."""
+        return count
+
     def flush(self) -> None:
         """Report what has been seen so far. Called when a cell has ended, where the guest reports."""
         return None

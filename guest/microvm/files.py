@@ -1,0 +1,54 @@
+"""The shares: a FUSE mount whose requests travel, unread, to the files gate on the host."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from contextlib import suppress
+
+from .. import linux
+from ..machine import SHARES
+from .system import MS_NOSUID_NODEV
+
+_MAX_MESSAGE = (1 << 20) + 8192  # The gate's largest read or write, with its headers.
+_PR_SET_IO_FLUSHER = 57
+
+
+def mount() -> int:
+    """Mount the shares, and return the device. Requests wait in it until ``relay`` is called."""
+    device = os.open("/dev/fuse", os.O_RDWR)
+    os.mkdir(SHARES)
+    options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
+    linux.mount("shares", SHARES, "fuse", MS_NOSUID_NODEV, options)
+    return device
+
+
+def relay(device: int, gate: socket.socket) -> None:
+    for carry in (_carry_requests, _carry_replies):
+        threading.Thread(target=carry, args=(device, gate), daemon=True).start()
+
+
+def _buffer() -> memoryview:
+    # When memory is short, this thread must not be made to wait for the writes that it has to carry.
+    linux.libc.prctl(_PR_SET_IO_FLUSHER, 1, 0, 0, 0)
+    return memoryview(bytearray(_MAX_MESSAGE))
+
+
+def _carry_requests(device: int, gate: socket.socket) -> None:
+    buffer = _buffer()
+    with suppress(ConnectionError):
+        while True:
+            with suppress(FileNotFoundError):  # The request was withdrawn.
+                gate.sendall(buffer[: os.readv(device, [buffer])])
+
+
+def _carry_replies(device: int, gate: socket.socket) -> None:
+    """The device takes one whole reply in each write. A reply starts with its length."""
+    buffer = _buffer()
+    with suppress(ConnectionError), gate.makefile("rb") as replies:
+        while replies.readinto(buffer[:4]) == 4:
+            size = int.from_bytes(buffer[:4], "little")
+            replies.readinto(buffer[4:size])
+            with suppress(OSError):  # Nobody waits for it any more; Linux has told whoever did.
+                os.write(device, buffer[:size])

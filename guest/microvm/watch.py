@@ -1,0 +1,111 @@
+"""Reports commands, scratch changes and the end of memory to the warden, from a thread of the agent.
+
+Nothing is dropped: while the reports are behind, the kernel and its children are frozen.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import traceback
+from typing import Any, Callable
+
+from ..machine import Message
+from .commands import Commands
+from .group import Group
+from .scratch import Scratch
+from .writes import Writes
+
+_BATCH = 64  # Records. More than this at once means that the reports are behind.
+_MAX_CATCH_UP = 1000  # Reads of events in one flush. A process that writes on cannot hold a cell open.
+
+
+class Watch:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._commands = Commands()
+        self._scratch: Scratch | None = None
+        self._writes: Writes | None = None
+        self._written = self._full = False
+        self._said_out_of_memory = False
+        self._refused_processes = 0
+        self._reading = threading.Lock()
+        self._poller = select.epoll()
+        self._poller.register(self._commands, select.EPOLLIN)
+        self._poller.register(group, select.EPOLLPRI)
+
+    def start(self, report: Callable[[Message], None]) -> None:
+        self._report = report
+        self._commands.catch_up()  # What ran before the snapshot was ours.
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def add_scratch(self, scratch: Scratch) -> None:
+        self._scratch, self._writes = scratch, Writes(scratch.root)
+        self._poller.register(self._writes, select.EPOLLIN)
+
+    def flush(self) -> None:
+        """Report all that has happened by now."""
+        with self._reading:
+            self._check_memory()
+            self._check_processes()
+            self._send(self._commands.catch_up(), [])
+            for _ in range(_MAX_CATCH_UP):
+                if (changes := self._read_changes()) is None:
+                    break
+                self._send([], changes)
+            if self._scratch and self._writes and self._written:
+                self._written = False
+                self._writes.changes.unfold()
+                self._scratch.save_soon()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._poller.poll()
+                with self._reading:
+                    self._check_memory()
+                    if self._pass_on() >= _BATCH:
+                        with self._group.frozen():
+                            while self._pass_on():
+                                pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # Nothing may run unwatched, and Linux stops when its init does.
+
+    def _pass_on(self) -> int:
+        commands, changes = self._commands.read(_BATCH), self._read_changes() or []
+        self._send(commands, changes)
+        return len(commands) + len(changes)
+
+    def _read_changes(self) -> list[dict[str, Any]] | None:
+        changes = self._writes.read() if self._writes else None
+        if changes is not None and self._scratch:
+            self._written = True
+            was_full, self._full = self._full, self._scratch.is_full()
+            if self._full and not was_full:
+                self._report_refusal("disk", value=self._scratch.size, detail="The scratch disk is full.")
+        return changes
+
+    def _send(self, commands: list[dict[str, Any]], changes: list[dict[str, Any]]) -> None:
+        for fields in commands:
+            self._report({"event": "record", "type": "exec", "fields": fields})
+        for fields in changes:
+            fields.update(area="scratch", verdict="allowed")
+            self._report({"event": "record", "type": "file", "fields": fields})
+
+    def _check_processes(self) -> None:
+        if (refused := self._group.refused_processes()) != self._refused_processes:
+            self._refused_processes = refused
+            self._report_refusal("processes")
+
+    def _report_refusal(self, limit: str, **more: object) -> None:
+        self._report(
+            {"event": "record", "type": "limit", "fields": {"limit": limit, "action": "refused", **more}}
+        )
+
+    def _check_memory(self) -> None:
+        if self._group.out_of_memory() and not self._said_out_of_memory:
+            self._said_out_of_memory = True
+            self._report({"event": "out_of_memory"})
