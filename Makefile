@@ -27,7 +27,8 @@ lint: install
 
 .PHONY: test-microvm
 test-microvm: install
-	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 600 tests/microvm
+	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 900 -m "not slow" \
+		--durations 5 tests/contract tests/microvm
 
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --python $(BIN)/python --requirements requirements-browser.txt

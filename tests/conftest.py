@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from kernel_provisioner.backends.firecracker import run_trial
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.state import remove_tree
 from kernel_provisioner.supervisor import client
-from tests.kernels import ISOLATION, ROOT, Kernel, manager_for
+from tests.kernels import ISOLATION, PATIENCE, ROOT, Kernel, manager_for
 
 # Where `make test` has `jupyter sandbox setup` put the runtimes.
 RUNTIMES = Path(os.environ.get("SANDBOX_TEST_STATE", ROOT / "build/state"))
@@ -22,22 +23,29 @@ def sandbox_home():
 
     The user's policy there turns the pool and preloading off, which keeps each start cheap.
     """
-    runsc = find_runsc(RUNTIMES)
+    path = os.environ["PATH"] + ("" if ISOLATION == "microvm" else f":{find_runsc(RUNTIMES).parent}")
     root = Path(tempfile.mkdtemp(prefix="jupyter-sandbox-tests-"))
     home, state = root / "home", root / "state"
     (home / ".jupyter").mkdir(parents=True)
+    # Each size of machine is another snapshot, which takes a minute in an emulated machine.
+    size = 'cpus = 1\nmemory = "512MiB"\n' if ISOLATION == "microvm" else ""
     (home / ".jupyter/sandbox.toml").write_text(
-        f'isolation = "{ISOLATION}"\npool_size = 0\npreload = "off"\n'
+        f'isolation = "{ISOLATION}"\npool_size = 0\npreload = "off"\n{size}'
     )
     state.mkdir(mode=0o700)
     if (RUNTIMES / "runtimes").is_dir():
         shutil.copytree(RUNTIMES / "runtimes", state / "runtimes", symlinks=True)
+    if ISOLATION == "microvm":
+        (state / "images/layers").mkdir(parents=True)
+        for layer in RUNTIMES.glob("images/layers/*.squashfs"):  # Each takes minutes in an emulated machine.
+            (state / "images/layers" / layer.name).symlink_to(layer)
+        assert run_trial(state, again=True, patience=PATIENCE) is None
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("JUPYTER_", "XDG_", "IPYTHON"))]:
             patch.delenv(name)
         patch.setenv("HOME", str(home))
         patch.setenv("JUPYTER_SANDBOX_HOME", str(state))
-        patch.setenv("PATH", f"{os.environ['PATH']}:{runsc.parent}")
+        patch.setenv("PATH", path)
         yield state
         client.stop(state)
         logs = "".join(log.read_text() for log in state.glob("run/*/log"))

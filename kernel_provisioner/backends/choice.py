@@ -1,15 +1,85 @@
-"""Which backend a sandbox gets."""
+"""Which backend a sandbox gets.
 
+``auto`` means a microVM where one really boots, and never waits to find out or for a disk to be built.
+Until both are done it gives gVisor, *provisionally*, and somebody should call ``prepare_microvm``.
+"""
+
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..errors import SandboxError
+from ..images import disk
+from ..images.download import Progress
 from ..images.host import Image
+from . import snapshots
 from .base import Backend, Shape
+from .firecracker import Firecracker, known_obstacle, run_trial
 from .gvisor import Gvisor
+
+PROVISIONAL = (
+    "This kernel is isolated by gVisor, while a microVM is tried and its disk is built in the background. "
+    'If that works, new kernels get one. Set isolation = "microvm" to wait for it.'
+)
+
+_FAILURE = "failure"  # Beside a snapshot's builds: why the last one in the background failed.
+_RETRY = 3600.0  # Seconds after which that is tried again.
 
 
 def choose(isolation: str, state: Path, image: Image, shape: Shape) -> tuple[Backend, str | None]:
     """The backend for an ``isolation`` setting, and a note for the first cell if the choice needs one."""
-    if isolation not in ("auto", "gvisor"):
+    if isolation == "gvisor":
+        return Gvisor(state), None
+    if isolation == "microvm":
+        if obstacle := run_trial(state):
+            raise SandboxError(f"This kernel's settings ask for a microVM, and none can run here. {obstacle}")
+        return Firecracker(state), None
+    if isolation != "auto":
         raise SandboxError(f'isolation = "{isolation}" is not supported by this version of jupyter-sandbox.')
-    return Gvisor(state), None
+
+    known, obstacle = known_obstacle(state)
+    if obstacle:
+        return Gvisor(state), None
+    microvm = Firecracker(state)
+    home = snapshots.home_of(microvm, image, shape, state)
+    if known and snapshots.is_ready(home):
+        return microvm, None
+    try:
+        gvisor = Gvisor(state)
+    except SandboxError:
+        if run_trial(state):
+            raise
+        return microvm, None  # With no gVisor to start on, a wait is better than a refusal.
+    with suppress(OSError):
+        if time.time() - (home / _FAILURE).stat().st_mtime < _RETRY:
+            why = (home / _FAILURE).read_text()
+            return gvisor, f"This kernel is isolated by gVisor, since its microVM could not be built. {why}"
+    return gvisor, PROVISIONAL
+
+
+def prepare(isolation: str, state: Path, image: Image, shape: Shape, progress: Progress | None) -> Backend:
+    """Build now what kernels of an ``isolation`` setting will restore, and return their backend."""
+    if isolation == "gvisor" or run_trial(state):
+        backend, _ = choose(isolation, state, image, shape)
+        snapshots.ensure(backend, image, shape, state).close()
+        return backend
+    microvm = Firecracker(state, progress)
+    if snapshots.is_ready(snapshots.home_of(microvm, image, shape, state)):
+        with closing(snapshots.ensure(microvm, image, shape, state)) as snapshot:
+            # A start has no time to look at every file of the environment. This has.
+            if not disk.holds(snapshot.folder, disk.plan(image, shape.programs)):
+                snapshot.discard()
+    snapshots.ensure(microvm, image, shape, state).close()
+    return microvm
+
+
+def prepare_microvm(state: Path, image: Image, shape: Shape) -> None:
+    """Do what ``auto`` does not wait for. The outcome is remembered, for ``choose`` to act on."""
+    if run_trial(state):
+        return
+    microvm = Firecracker(state)
+    try:
+        snapshots.ensure(microvm, image, shape, state).close()
+    except (SandboxError, OSError) as error:
+        with suppress(OSError):
+            (snapshots.home_of(microvm, image, shape, state) / _FAILURE).write_text(str(error))

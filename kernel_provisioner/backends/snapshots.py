@@ -60,9 +60,20 @@ class Snapshot:
         self._file.close()
 
 
+def home_of(backend: Backend, image: Image, shape: Shape, state: Path) -> Path:
+    return state / "snapshots" / f"{backend.name}-{_key(backend, image, shape)}"
+
+
+def is_ready(home: Path) -> bool:
+    """Whether ``ensure`` would return without building."""
+    if found := _find(home):
+        found.close()
+    return bool(found)
+
+
 def ensure(backend: Backend, image: Image, shape: Shape, state: Path) -> Snapshot:
     """A fresh snapshot. Builds one, or waits for whoever is building it, if there is none."""
-    home = state / "snapshots" / f"{backend.name}-{_key(backend, image, shape)}"
+    home = home_of(backend, image, shape, state)
     if found := _find(home):
         return found
     with locked(home / "lock"):

@@ -111,10 +111,14 @@ def _policy(kernel: str) -> Finding:
 
 
 def _gvisor(kernel: str) -> Finding:
+    from ..backends.firecracker import known_obstacle
     from ..images.runtimes import find_runsc, is_old, pinned_release, runsc_release
     from ..state import state_home
 
-    runsc = find_runsc(state_home())
+    try:
+        runsc = find_runsc(state_home())
+    except SandboxError as error:
+        return "warn" if known_obstacle(state_home()) == (True, None) else "fail", str(error)
     try:
         release = runsc_release(runsc)
     except SandboxError as error:
@@ -125,6 +129,14 @@ def _gvisor(kernel: str) -> Finding:
     if is_old(date.fromisoformat(pinned_release()[0][:8]), date.today()):
         remedy = "Upgrade jupyter-sandbox, whose own pinned release is old too."
     return "warn", f"{runsc} is old ({release}), so it lacks gVisor's later security fixes. {remedy}"
+
+
+def _microvm(kernel: str) -> Finding:
+    from ..state import state_home
+    from .microvm import examine
+
+    works, text = examine(state_home())
+    return "ok" if works else "warn", text
 
 
 def _limits(kernel: str) -> Finding:
@@ -175,6 +187,7 @@ _CHECKS: dict[str, Callable[[str], Finding]] = {
     "state": _state,
     "policy": _policy,
     "gvisor": _gvisor,
+    "microvm": _microvm,
     "limits": _limits,
     "sandbox": _sandbox,
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ..backends import snapshots
+from ..images import disk
 from ..policy import resolve
 from ..state import state_home
 from ..supervisor import leftovers
@@ -18,6 +19,7 @@ def gc_command() -> None:
     removed = [
         *leftovers.collect(state),
         *(f"snapshot {folder.parent.name}" for folder in snapshots.collect(state)),
+        *(f"disk layer {layer.stem}" for layer in disk.remove_unused(state)),
         *(f"audit log {kernel_id}" for kernel_id in leftovers.expire(state, retention)),
     ]
     click.echo("\n".join(f"Removed {each}" for each in removed) or "Nothing is stale.")

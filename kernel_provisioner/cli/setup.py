@@ -12,7 +12,10 @@ from ..images import runtimes
 from ..images.download import Progress
 from ..policy import resolve
 from ..state import state_home
+from . import microvm
 from .policy import DEFAULT_KERNEL, kernel_config
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command("setup")
@@ -25,15 +28,31 @@ from .policy import DEFAULT_KERNEL, kernel_config
 )
 @click.option("--kernel", default=DEFAULT_KERNEL, show_default=True, help="The kernelspec to build for.")
 @click.option("--runtimes-only", is_flag=True, help="Start nothing, as when building a container image.")
-def setup_command(runsc_source: str, kernel: str, runtimes_only: bool) -> None:
+@click.option("--no-microvm", is_flag=True, help="Do not download Firecracker and a guest kernel.")
+@click.option("--firecracker", type=_FILE, help="Your own Firecracker, in place of the pinned release.")
+@click.option("--jailer", type=_FILE, help="The jailer of that Firecracker. Only root needs it.")
+@click.option("--guest-kernel", type=_FILE, help="Your own uncompressed Linux, in place of the pinned one.")
+@click.option("--guest-initrd", type=_FILE, help="An initrd that loads that Linux's modules.")
+def setup_command(
+    runsc_source: str, kernel: str, runtimes_only: bool, no_microvm: bool, **files: Path | None
+) -> None:
     """Get the runtimes, and build the image and snapshot. Needs no root, and is safe to repeat."""
     config = kernel_config(kernel)
     python = config.pop("python", sys.executable)
     policy = resolve(Path.cwd(), kernelspec=config).policy
     state = state_home()
 
-    runsc = runtimes.install_runsc(state, runsc_source, click.echo, _progress())
-    click.echo(f"gVisor: {runsc} ({runtimes.runsc_release(runsc) or 'no release date'})")
+    required = policy.isolation == "microvm"
+    try:
+        runsc = runtimes.install_runsc(state, runsc_source, click.echo, _progress())
+        click.echo(f"gVisor: {runsc} ({runtimes.runsc_release(runsc) or 'no release date'})")
+    except SandboxError as error:
+        if not required:
+            raise
+        click.echo(f"No gVisor: {error}")
+    own = {name.removeprefix("guest_"): path for name, path in files.items() if path}
+    if own or not (no_microvm or policy.isolation == "gvisor"):
+        microvm.get_runtime(state, own, required, _progress())
     if runtimes_only:
         return
     if found := obstacles.explain():
@@ -41,9 +60,11 @@ def setup_command(runsc_source: str, kernel: str, runtimes_only: bool) -> None:
 
     from ..supervisor.client import prepare
 
+    if policy.isolation == "auto":
+        microvm.try_boot(state)
     click.echo(f"Building the image and snapshot for {python}")
     started = time.monotonic()
-    isolation = prepare(policy, python, state)
+    isolation = prepare(policy, python, state, _progress())
     click.echo(f"Ready after {time.monotonic() - started:.1f} s: {kernel} runs with {isolation} isolation.")
 
 

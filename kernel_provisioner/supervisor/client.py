@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -195,12 +195,16 @@ def stop(state: Path | None = None) -> int:
     return count
 
 
-def prepare(policy: Policy, python: str = sys.executable, state: Path | None = None) -> str:
+def prepare(
+    policy: Policy,
+    python: str = sys.executable,
+    state: Path | None = None,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> str:
     """Build, in this process, the snapshot that kernels with ``policy`` restore. Returns their isolation."""
-    from ..backends import snapshots
+    from ..backends import choice
     from .sandbox import plan
 
     state = state or state_home()
-    image, shape, backend, _ = plan(Order.of(policy, python, os.environ), state)
-    snapshots.ensure(backend, image, shape, state).close()
-    return backend.name
+    image, shape, *_ = plan(Order.of(policy, python, os.environ), state)
+    return choice.prepare(policy.isolation, state, image, shape, progress).name

@@ -31,6 +31,7 @@ _MAX_AGENT_MESSAGE = 512 << 10  # Holds the longest command line that an agent r
 # The cgroup's limit on tasks is a backstop, and reaching it kills gVisor. The runtime needs threads of its
 # own and a few for each of the guest's, which get a clean EAGAIN at the lower limit inside.
 _HOST_TASKS, _HOST_TASKS_EACH = 256, 4
+_BACKGROUND = 5  # Niceness.
 _DEATH = 1.0  # Seconds for a killed machine to go, after which a gate is taken to be holding it up.
 _FLUSH = 5.0  # Seconds for a gate, or an orderly guest, to write out what it holds.
 
@@ -41,6 +42,14 @@ def plan(order: Order, state: Path) -> tuple[host.Image, Shape, Backend, str | N
     preload = image.preload if order.preload is None else tuple(order.preload)
     shape = Shape(order.cpus, order.memory, preload, order.env, tuple(order.programs))
     return image, shape, *choice.choose(order.isolation, state, image, shape)
+
+
+def prepare_microvm(order: Order, state: Path) -> None:
+    """In a process of its own: build what an order that got gVisor provisionally was not kept waiting for."""
+    os.nice(_BACKGROUND)
+    os.environ.update(PATH=order.path, HOME=order.home)
+    with suppress(SandboxError):  # The next start will say what is wrong with the environment.
+        choice.prepare_microvm(state, *plan(order, state)[:2])
 
 
 class Sandbox:

@@ -26,6 +26,7 @@ from ..state import remove_tree
 from . import leftovers, warden
 from .orders import Order
 from .pool import IDLE, Pool
+from .sandbox import prepare_microvm
 
 _SEND_PATIENCE = 5.0  # Seconds. Messages are small, so only a peer that has stopped lets its socket fill.
 _RELEASE_PATIENCE = 10.0  # Seconds that a warden has to leave, before it is killed.
@@ -42,6 +43,7 @@ class _Lease:
     warden: "_Warden | None" = None
     launch: Message | None = None  # The one under way.
     attempts: int = 0
+    isolation: str | None = None  # What its last sandbox had.
     carried: dict[str, Any] = field(default_factory=dict)
     closed: bool = False
 
@@ -70,6 +72,9 @@ class Supervisor:
         self._wardens: set[_Warden] = set()
         self._pool: Pool[_Warden] = Pool()
         self._chores: set[int] = set()
+        self._preparing: dict[
+            int, str
+        ] = {}  # The chore that prepares a microVM, if any, and for which order.
         self._stopping = False
         self._used = time.monotonic()
         self._kept_house = -_HOUSEKEEPING
@@ -121,6 +126,8 @@ class Supervisor:
         (self._home / "socket").unlink(missing_ok=True)
         for each in self._wardens:
             self._release(each, "The supervisor was stopped.")
+        for pid in self._preparing:
+            os.kill(pid, signal.SIGKILL)
 
     def _on_signals(self, numbers: bytes) -> None:
         if signal.SIGTERM in numbers:
@@ -128,17 +135,22 @@ class Supervisor:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 self._chores.discard(found[0])
+                if order := self._preparing.pop(found[0], None):
+                    for each in self._pool.drop(order):
+                        self._release(each, "It is no longer provisional.")
                 for each in [each for each in self._wardens if each.pid == found[0]]:
                     self._on_warden_exit(each, killed=found[1] != 0)
 
-    def _chore(self, work: Callable[[], object]) -> None:
-        """Do slow work in a child."""
+    def _chore(self, work: Callable[[], object]) -> int | None:
+        """Do slow work in a child, and return its pid."""
 
         def main() -> None:
             work()
 
         with suppress(OSError):
-            self._chores.add(linux.fork("sandbox-chore", main, [self._lock]))
+            self._chores.add(pid := linux.fork("sandbox-chore", main, [self._lock]))
+            return pid
+        return None
 
     def _listen_to(self, link: Link, handle: Callable[[Message], None], on_close: Callable[[], None]) -> None:
         def read() -> None:
@@ -194,13 +206,15 @@ class Supervisor:
         if self._stopping or lease.attempts > _ATTEMPTS:
             why = "The supervisor is stopping" if self._stopping else "The Python environment keeps changing"
             return self._conclude(lease, {"event": "failed", "text": f"{why}. Start the kernel again."})
+        # `auto` decides once for each kernel: scratch space does not pass from one backend to another.
+        kept = lease.isolation if lease.launch["order"]["isolation"] == "auto" else None
         try:
-            chosen = self._pool.take(order) or self._fork_warden(order, pooled=False)
+            chosen = self._pool.take(order) or self._fork_warden(order, pooled=False, isolation=kept)
         except OSError as error:
             return self._conclude(lease, {"event": "failed", "text": f"No warden can be started: {error}."})
         lease.warden, chosen.lease, chosen.kernel_id = chosen, lease, claim["id"]
         with suppress(LinkClosed):  # Its exit will show.
-            chosen.link.send({"op": "claim", "claim": claim}, lease.launch["fds"])
+            chosen.link.send({"op": "claim", "claim": claim, "isolation": kept}, lease.launch["fds"])
 
     def _conclude(self, lease: _Lease, answer: Message) -> None:
         for fd in lease.launch["fds"] if lease.launch else ():
@@ -228,10 +242,11 @@ class Supervisor:
 
     # Wardens
 
-    def _fork_warden(self, order: str, pooled: bool) -> _Warden:
+    def _fork_warden(self, order: str, pooled: bool, isolation: str | None = None) -> _Warden:
         ours, theirs = Link.pair()
         folder = self._home / "sandboxes" / uuid.uuid4().hex[:16]
-        main = partial(warden.run, theirs, Order(**json.loads(order)), self._state, folder, pooled)
+        wanted = Order(**json.loads(order) | ({"isolation": isolation} if isolation else {}))
+        main = partial(warden.run, theirs, wanted, self._state, folder, pooled)
         try:
             pid = linux.fork("sandbox-warden", main, [theirs.fileno(), self._lock])
         except OSError:
@@ -268,6 +283,10 @@ class Supervisor:
         elif event == "started" and each.lease and each.lease.launch:
             policy = each.lease.launch["claim"]["policy"]
             self._pool.want(each.order, policy["pool_size"], time.monotonic())
+            each.lease.isolation = message["isolation"]
+            if message["provisional"] and not self._preparing and not self._stopping:
+                work = partial(prepare_microvm, Order(**json.loads(each.order)), self._state)
+                self._preparing = {pid: each.order} if (pid := self._chore(work)) else {}
             self._conclude(each.lease, message)
             self._keep_house(policy["audit_retention"])
         elif event != "started":

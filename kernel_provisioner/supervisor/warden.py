@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import linux
-from ..backends import obstacles
+from ..backends import choice, obstacles
 from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
 from ..link import Link, LinkClosed, Message
@@ -126,6 +126,8 @@ class _Warden:
         listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
         if sandbox.snapshot.is_stale():
             return self._end(lost("stale", "The environment has changed."))
+        if request["isolation"] not in (None, sandbox.backend.name):
+            return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
         self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
         weaker = list(sandbox.cgroup.weaker.values())
@@ -159,7 +161,12 @@ class _Warden:
             )
         self._serving, self._desk.watch = True, watch
         self._spawn(watch.keep_time())
-        self._supervisor.send({"event": "started", "isolation": sandbox.backend.name})
+        if sandbox.machine.monitor is None:
+            self._spawn(watch.keep_in_touch())
+        provisional = sandbox.note == choice.PROVISIONAL
+        self._supervisor.send(
+            {"event": "started", "isolation": sandbox.backend.name, "provisional": provisional}
+        )
 
     # Events
 

@@ -22,6 +22,7 @@ from .sandbox import Sandbox
 
 _TICK = 0.05  # Seconds between looks at the clocks while something runs.
 _SAMPLE = 0.5  # Seconds between samples of the CPU and memory.
+_PULSE = 10.0  # Seconds between signs of life asked of a microVM.
 _GATE_PATIENCE = 120.0  # A gate may be copying a large file for undo.
 _GUEST_RECORDS = ("exec", "file", "limit")
 
@@ -182,6 +183,19 @@ class Watch:
             if (now := time.monotonic()) - sampled >= _SAMPLE and not self.ended:
                 sampled = now
                 self._sample(now)
+
+    async def keep_in_touch(self) -> None:
+        """A runtime that hangs does not exit, and would hold a cell until its time limit, if it has one."""
+        backend = self.sandbox.backend
+        while not self.ended:
+            await asyncio.sleep(_PULSE)
+            try:
+                async with asyncio.timeout(backend.patience / 4):
+                    await self.sandbox.agent.request({"op": "ping"})
+            except TimeoutError:
+                self._end(lost("lost", f"{backend.title} has not answered for {backend.patience / 4:g} s."))
+            except SandboxError:  # The guest has ended, which the warden knows.
+                return
 
     def _advance(self) -> None:
         if not self.ended:

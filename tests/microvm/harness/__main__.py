@@ -1,18 +1,62 @@
+import compileall
 import os
+import subprocess
 import sys
 
+from kernel_provisioner.backends.firecracker import run_trial
+from kernel_provisioner.images import disk, host
+from kernel_provisioner.images.disk.tree import Tree
+from kernel_provisioner.state import locked, remove_tree
+
 from . import emulator, supplies
+
+_TRIAL_PATIENCE = 10  # Seconds. KVM that is slower than this is no better than the emulator.
+_MANY_SMALL_FILES = ("/usr/share/zoneinfo",)
+
+
+def _prepare_emulator(state):
+    """Walking and copying an environment take many minutes over 9P, so its layers are built out here.
+
+    The emulated machine sees the environment through them too. Returns them, and the folders to show.
+    """
+    image = host.load(sys.executable, os.path.expanduser("~"), state)
+    folders = [path for path in (*image.environment, *_MANY_SMALL_FILES) if os.path.isdir(path)]
+    beneath = tuple(f"{folder}/" for folder in folders)
+
+    def as_seen_inside(path, entry):  # A layer keeps whole seconds.
+        return entry._replace(mtime_ns=entry.mtime_ns // 10**9 * 10**9) if path.startswith(beneath) else entry
+
+    trees = [
+        Tree.of((path, as_seen_inside(path, e)) for path, e in tree.items()) for tree in disk.plan(image, ())
+    ]
+    holder = state / "snapshots" / "harness" / "layers"
+    remove_tree(holder)
+    holder.mkdir(parents=True)
+    disk.build_layers(trees, state, holder)
+    disk.remove_unused(state)
+    for package in ("kernel_provisioner", "tests"):
+        compileall.compile_dir(package, quiet=1)
+    return disk.held_by(holder)[:-1], folders
 
 
 def main(command):
     supplies.fetch()
-    variables = {
-        "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
-        "HOME": os.path.expanduser("~"),
-        "LANG": "C.UTF-8",
-        "SANDBOX_TEST_ISOLATION": "microvm",
-    }
-    return emulator.run(command, variables)
+    state = supplies.checkout_folder()
+    with locked(state / "lock"):
+        supplies.install(state)
+        variables = {"SANDBOX_TEST_ISOLATION": "microvm", "SANDBOX_TEST_STATE": str(state)}
+        if not run_trial(state, patience=_TRIAL_PATIENCE):
+            return subprocess.call(command, env=os.environ | variables)
+        print("This machine cannot run a microVM, so the tests run in an emulated one.", flush=True)
+        variables |= {
+            "SANDBOX_TEST_PATIENCE": "300",
+            "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "HOME": os.path.expanduser("~"),
+            "XDG_CACHE_HOME": str(supplies.CACHE.parent.parent),
+            "LANG": "C.UTF-8",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        return emulator.run(command, variables, state / "disk", *_prepare_emulator(state))
 
 
 sys.exit(main(sys.argv[1:]))

@@ -1,6 +1,5 @@
 """The emulated machine."""
 
-import hashlib
 import os
 import shlex
 import subprocess
@@ -8,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 from kernel_provisioner.linux import die_with_parent
-from kernel_provisioner.state import locked
 
 from . import supplies
 
@@ -23,9 +21,16 @@ mkdir /host /changes
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t tmpfs changes /changes
 mkdir /changes/upper /changes/work
-mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /root
+mount -t overlay -o xino=on,lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /root
+mkdir /layers
+cd /layers
+for disk in /dev/vd[b-z]; do mkdir ${{disk#/dev/}}; mount -t squashfs -o ro $disk ${{disk#/dev/}}; done
+mount -t overlay -o xino=on,lowerdir=$(echo * | tr ' ' :) layers /layers
+cd /
+for folder in {folders}; do mount --bind "/layers$folder" "/root$folder"; done
 mount -t proc proc /root/proc
 mount -t sysfs sys /root/sys
+echo 0 > /root/sys/module/kvm/parameters/halt_poll_ns
 mount -t cgroup2 cgroup /root/sys/fs/cgroup
 echo +cpu +cpuset +memory +pids > /root/sys/fs/cgroup/cgroup.subtree_control
 mount -t tmpfs -o mode=755 run /root/run
@@ -52,13 +57,17 @@ exec switch_root /root /run/busybox sh /run/init
 """
 
 
-def run(command, variables):
-    """Run ``command`` as root in a fresh emulated machine, in this folder. Returns its exit status."""
+def run(command, variables, disk, layers, folders):
+    """Run ``command`` as root in a fresh emulated machine, in this folder. Returns its exit status.
+
+    Its temporary files go on ``disk``. It reads ``folders`` from ``layers``, which is far faster than 9P.
+    """
     folder = os.getcwd()
-    disk = supplies.CACHE / f"disk-{hashlib.sha256(folder.encode()).hexdigest()[:12]}"
     words = [*(f"{name}={value}" for name, value in variables.items()), f"TMPDIR={KEPT}/tmp", *command]
-    script = _INIT.format(kept=KEPT, folder=shlex.quote(folder), command=shlex.join(words))
-    with locked(disk.with_suffix(".lock")), tempfile.TemporaryDirectory() as work:
+    script = _INIT.format(
+        kept=KEPT, folders=shlex.join(folders), folder=shlex.quote(folder), command=shlex.join(words)
+    )
+    with tempfile.TemporaryDirectory() as work:
         if not disk.exists():
             with open(disk, "wb") as file:
                 file.truncate(_DISK_SIZE)
@@ -84,6 +93,8 @@ def run(command, variables):
         for firmware in ("qemu", "seabios"):
             qemu += ["-L", supplies.TOOLS / "usr/share" / firmware]
         qemu += [word for option in options.items() for word in option]
+        for layer in layers:
+            qemu += ["-drive", f"file={layer},format=raw,if=virtio,readonly=on"]
         qemu += ["-serial", "stdio", "-serial", f"file:{work}/status"]
         subprocess.run(
             qemu, stdin=subprocess.DEVNULL, env=supplies.environment(), preexec_fn=die_with_parent, check=True

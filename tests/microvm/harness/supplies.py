@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from kernel_provisioner.images.microvm_runtime import install_runtime
 from kernel_provisioner.state import locked
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-sandbox-tests", "microvm-1")
@@ -33,8 +34,8 @@ _PROGRAMS = {
     "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
 }
 
-_HOST_MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 fuse kvm_amd veth"
-_GUEST_MODULES = "virtio_mmio virtio_blk vmw_vsock_virtio_transport squashfs overlay"
+_HOST_MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 squashfs fuse kvm_amd veth"
+_GUEST_MODULES = "virtio_mmio virtio_blk vmw_vsock_virtio_transport squashfs overlay tun"
 
 # Does what any distribution's initrd does: load the drivers, mount the root, and run its init.
 _GUEST_INIT = """
@@ -56,6 +57,17 @@ def environment():
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin:{TOOLS}/usr/bin",
         "LD_LIBRARY_PATH": f"{TOOLS}/usr/lib/x86_64-linux-gnu:{TOOLS}/lib/x86_64-linux-gnu",
     }
+
+
+def checkout_folder():
+    """A part of the cache for this checkout alone."""
+    return CACHE / f"checkout-{hashlib.sha256(__file__.encode()).hexdigest()[:12]}"
+
+
+def install(state):
+    """Give a state directory the fetched Firecracker and guest kernel, as a user would their own."""
+    programs = {name: FIRECRACKER / name for name in _PROGRAMS}
+    install_runtime(state, **programs, kernel=GUEST_KERNEL / "vmlinux", initrd=GUEST_KERNEL / "initrd")
 
 
 def fetch():

@@ -1,0 +1,132 @@
+"""Snapshots and restores with Firecracker."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ... import link
+from ...errors import SandboxError
+from ...images import disk
+from ...images.download import Progress
+from ...images.host import HOME, LAYER, Image
+from ...images.microvm_runtime import find_runtime
+from ...link import Message
+from ...state import remove_tree
+from ..base import Backend, Machine, Port, Shape, Share
+from . import scratch
+from .jail import Jail
+from .vmm import SCRATCH, Vmm, boot_files
+
+_FORMAT = 1
+_AGENT_SOCKET = "host_1000"  # Behind the port that guest/microvm dials for its control stream.
+_KERNEL_USER = 1000
+_SAVED = ("state", "memory")
+_MAX_CPUS = 32  # Firecracker's.
+_SETTLE = 0.2  # Seconds. A packet that is on its way at the pause can stall vsock before Firecracker 1.16.1.
+
+# `memory` covers the VMM, the gates and the host's page tables too. A guest fills all that it has with cached
+# files, so it must be given less than that.
+_HOST_MIB = 64
+_PAGE_TABLE_SHARE = 128
+_MIN_GUEST_MIB = 176
+
+
+def guest_memory(limit: int | None) -> int:
+    """The MiB that the guest has under a ``memory`` limit."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = min(limit or machine, machine) >> 20
+    guest = total - _HOST_MIB - total // _PAGE_TABLE_SHARE
+    if guest < _MIN_GUEST_MIB:
+        raise SandboxError(f"A microVM cannot start in {total} MiB. Raise `memory` to 256MiB or more.")
+    return guest - guest % 2
+
+
+class Firecracker(Backend):
+    name = "microvm"
+    title = "Firecracker"
+    patience = 120.0  # A microVM inside another virtual machine can be very slow.
+
+    def __init__(self, state: Path, progress: Progress | None = None) -> None:
+        self._state = state
+        self._runtime = find_runtime(state)
+        self._progress = progress
+
+    def identity(self, image: Image, shape: Shape) -> object:
+        return [_FORMAT, self._runtime.identity(), disk.identity(shape.programs), os.uname().version]
+
+    def build(
+        self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
+    ) -> None:
+        memory = guest_memory(shape.memory)
+        disk.build_layers(disk.plan(image, shape.programs), self._state, snapshot, self._progress)
+        layers = disk.held_by(snapshot)
+        saved = {name: snapshot / name for name in _SAVED}
+        for path in saved.values():
+            path.touch()
+        ports = snapshot / "work" / "ports"
+        ports.mkdir(parents=True)
+        readable = boot_files(self._runtime) | {layer.name: layer for layer in layers}
+        with link.listen(ports / _AGENT_SOCKET) as listener:
+            vmm = Vmm(Jail(self._runtime, ports, readable, saved), self.patience)
+            with vmm.ending():
+                vmm.boot(layers, min(shape.cpus, _MAX_CPUS), memory)
+                with vmm.accept(listener) as control:
+                    warm(control)
+                    time.sleep(_SETTLE)
+                    vmm.call("PATCH", "/vm", state="Paused")
+                    # The difference from an empty machine: a whole snapshot, in a sparse file.
+                    paths = {"snapshot_path": "state", "mem_file_path": "memory"}
+                    vmm.call("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+        remove_tree(ports.parent)
+        for path in saved.values():
+            os.chown(path, os.geteuid(), os.getegid())
+            path.chmod(0o444)  # A jailed VMM is another user. The folder keeps everyone else out.
+        disk.remove_unused(self._state)
+
+    def restore(
+        self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
+    ) -> Machine:
+        readable = {
+            path.name: path for path in (*disk.held_by(snapshot), *(snapshot / name for name in _SAVED))
+        }
+        ports = Port.FILES.path(folder).parent
+        files, agent = link.listen(Port.FILES.path(folder)), link.listen(ports / _AGENT_SOCKET)
+        vmm = Vmm(Jail(self._runtime, ports, readable), self.patience, enter)
+        return _Microvm(vmm, files, agent, self._state)
+
+
+class _Microvm(Machine):
+    def __init__(self, vmm: Vmm, files: socket.socket, agent: socket.socket, state: Path) -> None:
+        self._vmm = vmm
+        self._files = files
+        self._agent = agent
+        self._state = state
+        self._scratch: Path | None = None
+        self.pid = vmm.pid
+
+    def files(self) -> tuple[Message, int]:
+        return {"op": "attach", "kind": "listener", "owner": [_KERNEL_USER] * 2}, self._files.detach()
+
+    def connect(self) -> socket.socket:
+        memory = {"backend_type": "File", "backend_path": "memory"}
+        self._vmm.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True)
+        self._vmm.seal_ports()
+        return self._vmm.accept(self._agent)
+
+    def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], Message]:
+        self._scratch = scratch.provide(folder, limit, self._state)
+        path = self._vmm.lend(self._scratch, scratch.NAME)
+        self._vmm.call("PATCH", f"/drives/{SCRATCH}", drive_id=SCRATCH, path_on_host=path)
+        size = self._scratch.stat().st_size
+        return [], {"size": size, "folders": ["/tmp", HOME, LAYER], "seeded": [LAYER]}
+
+    def scratch_used(self) -> int:
+        return self._scratch.stat().st_blocks * 512 if self._scratch else 0
+
+    def kill(self) -> None:
+        self._vmm.kill()
+
+    def diagnosis(self) -> str:
+        return self._vmm.diagnosis()

@@ -1,0 +1,112 @@
+"""The trial: /dev/kvm can open, and make machines, where no guest will run. Only a boot tells."""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import SandboxError
+from ...images import disk
+from ...images.microvm_runtime import Runtime, find_runtime
+from ...state import locked
+from .jail import Jail
+from .scratch import find_mke2fs
+from .vmm import Vmm, boot_files
+
+_PATIENCE = 45.0  # Seconds. Hardware takes less than one; a loaded, emulated machine can take thirty.
+
+_FORMAT = 1
+_KVM = "/dev/kvm"
+_MEMORY_MIB = 192
+_PASSED = "the trial has passed"
+_SCRIPT = f"""
+mount -n -t proc proc /proc
+known=
+while read -r line; do known="$known ${{line##*[[:space:]]}} "; done < /proc/filesystems
+for wanted in cgroup2 ext4 fuse overlay; do
+  case $known in *" $wanted "*) ;; *) echo "The guest kernel has no $wanted."; exit ;; esac
+done
+echo {_PASSED}
+read -r forever
+"""
+
+
+def known_obstacle(state: Path) -> tuple[bool, str | None]:
+    """Without booting: whether it is known if microVMs work here, and if they do not, why."""
+    try:
+        runtime = _check_supplies(state)
+    except SandboxError as error:
+        return True, str(error)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        verdict = json.loads(_verdict_file(state).read_text())
+        # A reboot often comes with the cure: a setting of the firmware, or of the machine around this one.
+        if verdict["of"] == _subject(runtime) and (not verdict["obstacle"] or verdict["boot"] == _boot_id()):
+            return True, verdict["obstacle"]
+    return False, None
+
+
+def run_trial(state: Path, again: bool = False, patience: float = _PATIENCE) -> str | None:
+    """Why microVMs do not work here, if they do not. Boots one to find out, once, or ``again``."""
+    try:
+        runtime = _check_supplies(state)
+    except SandboxError as error:
+        return str(error)
+    with locked(_verdict_file(state).with_suffix(".lock")):
+        known, obstacle = known_obstacle(state)
+        if again or not known:
+            obstacle = _boot(runtime, state, patience)
+            verdict = {"of": _subject(runtime), "boot": _boot_id(), "obstacle": obstacle}
+            draft = _verdict_file(state).with_suffix(".draft")
+            draft.write_text(json.dumps(verdict))
+            draft.replace(_verdict_file(state))
+    return obstacle
+
+
+def kvm_obstacle() -> str | None:
+    """Why this user cannot use KVM at all, if that is so."""
+    if not os.path.exists(_KVM):
+        return (
+            f"This machine has no {_KVM}. Turn on virtualisation in its firmware or, if it is a virtual "
+            "machine itself, nested virtualisation."
+        )
+    if not os.access(_KVM, os.R_OK | os.W_OK):
+        return f"This user may not open {_KVM}. Join the group that owns it, and log in again."
+    return None
+
+
+def _check_supplies(state: Path) -> Runtime:
+    if obstacle := kvm_obstacle():
+        raise SandboxError(obstacle)
+    find_mke2fs()
+    return find_runtime(state)
+
+
+def _verdict_file(state: Path) -> Path:
+    return state / "runtimes" / "trial.json"
+
+
+def _subject(runtime: Runtime) -> str:
+    """What a verdict holds for. Several machines may share one home folder."""
+    return repr([_FORMAT, runtime.identity(), tuple(os.uname()), os.geteuid()])
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _boot(runtime: Runtime, state: Path, patience: float) -> str | None:
+    with tempfile.TemporaryDirectory(dir=_verdict_file(state).parent, prefix="trial-") as temporary:
+        folder = Path(temporary)
+        (folder / "ports").mkdir()
+        disk.build_layers([disk.trial_tree(_SCRIPT)], folder, folder)
+        layers = disk.held_by(folder)
+        readable = boot_files(runtime) | {layer.name: layer for layer in layers}
+        vmm = Vmm(Jail(runtime, folder / "ports", readable), patience)
+        try:
+            with vmm.ending():
+                vmm.boot(layers, 1, _MEMORY_MIB)
+                vmm.await_words(_PASSED.encode())
+        except SandboxError as error:
+            return f"A trial microVM did not boot (`jupyter sandbox doctor` tries again). {error}"
+    return None

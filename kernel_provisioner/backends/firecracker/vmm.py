@@ -1,0 +1,148 @@
+"""One jailed Firecracker, seen from the process that started it."""
+
+import os
+import re
+import select
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ... import link, linux
+from ...errors import SandboxError
+from ...images.disk import INIT
+from ...images.microvm_runtime import Runtime
+from .api import Api
+from .jail import API, PORTS, Jail, jailed_user, keep
+
+SCRATCH = "scratch"  # The drive.
+EMPTY = "empty"  # What that drive holds until a sandbox is claimed.
+
+_POLL = 0.0005  # Seconds between looks for the API's socket.
+_MAX_LOG = 1 << 16  # What a pipe holds. Firecracker drops what its guest prints beyond that.
+_MAX_DIAGNOSIS = 1500
+# A guest ends by resetting its CPU, which Firecracker takes as the order to exit.
+_BOOT = (
+    f"root=/dev/vda rootfstype=squashfs ro init={INIT} console=ttyS0 quiet loglevel=3 reboot=k panic=-1 "
+    "pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd swiotlb=noforce"
+)
+_TRACE = re.compile(r"^\[ *\d+\.\d+\] (?!Kernel panic).*$|^\d{4}-\S+ \[.*?\]", re.MULTILINE)
+
+
+def boot_files(runtime: Runtime) -> dict[str, Path]:
+    return {"kernel": runtime.kernel} | ({"initrd": runtime.initrd} if runtime.initrd else {})
+
+
+class Vmm:
+    """``patience`` bounds each wait, in seconds."""
+
+    def __init__(self, jail: Jail, patience: float, enter: Callable[[], None] = lambda: None) -> None:
+        self._jail = jail
+        self._patience = patience
+        self._api: Api | None = None
+        self._said = b""
+        (jail.ports / EMPTY).touch()
+        # Sockets, since unlike descriptors they close when dropped, and may be closed twice.
+        self._lifeline, lifeline = socket.socketpair()
+        log, output = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._log = open(log, "rb", buffering=0)  # noqa: SIM115
+        with lifeline, open(output, "wb"):
+            theirs = lifeline.fileno(), output
+            self.pid = linux.fork("sandbox-keeper", lambda: keep(jail, enter, *theirs), theirs)
+
+    def call(self, method: str, path: str, **body: Any) -> None:
+        if self._api is None:
+            self._api = Api(self._await_api())
+        self._api.call(method, path, body, self._patience)
+
+    def _await_api(self) -> socket.socket:
+        deadline = time.monotonic() + self._patience
+        while True:
+            with suppress(FileNotFoundError, ConnectionRefusedError):
+                return link.connect(self._jail.ports / API)
+            self._wait([], deadline, _POLL)
+
+    def _wait(self, others: list[Any], deadline: float, most: float) -> bool:
+        """Whether one of ``others`` became readable in ``most`` seconds. Raises if waiting is in vain."""
+        poller = select.poll()
+        for each in (self._lifeline, *others):
+            poller.register(each, select.POLLIN)
+        ready = {fd for fd, _ in poller.poll(most * 1000)}
+        if ready - {self._lifeline.fileno()}:
+            return True
+        if ready:
+            raise SandboxError("Firecracker has exited.")
+        if time.monotonic() > deadline:
+            raise SandboxError(f"The microVM did not start in {self._patience:g} s.")
+        return False
+
+    def boot(self, layers: list[Path], cpus: int, memory_mib: int) -> None:
+        """Start Linux from the first of ``layers``, which are in the jail under their own names."""
+        self.call("PUT", "/machine-config", vcpu_count=cpus, mem_size_mib=memory_mib, track_dirty_pages=True)
+        initrd = {"initrd_path": "initrd"} if self._jail.runtime.initrd else {}
+        self.call("PUT", "/boot-source", kernel_image_path="kernel", boot_args=_BOOT, **initrd)
+        # The guest names drives in this order: vda, vdb and so on.
+        drives = [(layer.name.replace("-", "_"), layer.name) for layer in layers]
+        drives.insert(1, (SCRATCH, f"{PORTS}/{EMPTY}"))
+        for name, path in drives:
+            drive = {"drive_id": name, "path_on_host": path, "is_read_only": name != SCRATCH}
+            self.call("PUT", f"/drives/{name}", is_root_device=False, **drive)
+        self.call("PUT", "/vsock", guest_cid=3, uds_path=f"{PORTS}/host")
+        self.call("PUT", "/actions", action_type="InstanceStart")
+
+    def accept(self, listener: socket.socket) -> socket.socket:
+        """Wait for the guest to dial, and close the listener: nothing else in the guest can follow."""
+        deadline = time.monotonic() + self._patience
+        with listener:
+            while not self._wait([listener], deadline, 1.0):
+                pass
+            return listener.accept()[0]
+
+    def await_words(self, words: bytes) -> None:
+        """Wait until the guest has printed ``words`` on its console."""
+        deadline = time.monotonic() + self._patience
+        while words not in self._read_log():
+            self._wait([], deadline, 0.02)
+
+    def seal_ports(self) -> None:
+        """The VMM has made its sockets: from now on it can make no file on the host."""
+        if jailed_user(self.pid):
+            os.chown(self._jail.ports, 0, 0)
+            self._jail.ports.chmod(0o711)
+
+    def lend(self, file: Path, name: str) -> str:
+        """Let the running VMM write to ``file``. Returns its path in the jail."""
+        if user := jailed_user(self.pid):
+            os.chown(file, user, user)
+        os.link(file, self._jail.ports / name)
+        return f"{PORTS}/{name}"
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """End the VMM after the block, and add its last words to a failure."""
+        try:
+            yield
+        except SandboxError as error:
+            raise SandboxError(f"{error} {self.diagnosis()}".strip()) from error
+        finally:
+            self.kill()
+            os.waitpid(self.pid, 0)
+            self._lifeline.close()
+            self._log.close()
+            if self._api:
+                self._api.close()
+
+    def _read_log(self) -> bytes:
+        self._said = (self._said + (self._log.read(_MAX_LOG) or b""))[-_MAX_LOG:]
+        return self._said
+
+    def diagnosis(self) -> str:
+        """The end of the console, less Linux's register dumps and the times. The guest wrote some of it."""
+        text = _TRACE.sub("", self._read_log().decode(errors="replace"))
+        return "".join(filter(str.isprintable, " ".join(text.split())))[-_MAX_DIAGNOSIS:]

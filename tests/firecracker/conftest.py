@@ -1,0 +1,3 @@
+from tests.setup.conftest import command, site
+
+__all__ = ["command", "site"]

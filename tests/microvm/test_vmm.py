@@ -1,0 +1,122 @@
+"""On the host: clones, jails, the pool, and a VMM that hangs."""
+
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from kernel_provisioner import linux
+from kernel_provisioner.backends.firecracker import Firecracker
+from kernel_provisioner.link import Link
+from kernel_provisioner.supervisor import client
+from tests.kernels import PATIENCE, eventually
+from tests.leftovers import Footprint, alive
+
+NOBODY = 65534
+PR_SET_DUMPABLE = 4
+
+
+def status_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def assert_jailed(pid, names):
+    status = status_of(pid)
+    assert int(status["CapEff"][0], 16) == int(status["CapPrm"][0], 16) == 0
+    assert (status["Seccomp"], status["NoNewPrivs"]) == (["2"], ["1"])
+    for kind in ("mnt", "net", "pid", "ipc"):
+        assert os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    root = Path(f"/proc/{pid}/root")
+    inside = {name for name in os.listdir(root) if not name.startswith("layer-")}
+    assert inside - {"run", "firecracker.pid"} == {"dev", "firecracker", "ports", *names}
+    for name in (*names, "layer-00"):
+        assert os.statvfs(root / name).f_flag & os.ST_RDONLY
+
+
+def test_clones_share_one_memory_file_and_nothing_that_they_write(start, vmm_of, sandbox_home):
+    one = start(pool_size=1)
+    (waiting,) = eventually(
+        lambda: [each["pid"] for each in client.sandboxes(sandbox_home) if not each["id"]]
+    )
+    other = start()
+    assert client.request({"op": "status", "id": other.id}, sandbox_home)["pid"] == waiting
+
+    one.value("x = 1; _ = open('/tmp/mine', 'w').write('x')")
+    assert other.value("import os; 'x' in globals(), os.listdir('/tmp')") == (False, [])
+    vmms = [vmm_of(one).pid, vmm_of(other).pid]
+    mappings = {
+        tuple(line.split()[1:5])
+        for pid in vmms
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
+        if line.endswith("/memory")
+    }
+    assert len(mappings) == 1 and mappings.pop()[0] == "rw-p"
+
+    for pid in vmms:
+        assert_jailed(pid, {"state", "memory"})
+    if os.geteuid() == 0:
+        users = {status_of(pid)["Uid"][0] for pid in vmms}
+        assert len(users) == 2 and "0" not in users
+        assert status_of(vmms[0])["Groups"] == []
+
+
+def test_a_vmm_that_hangs_loses_the_sandbox_and_leaves_nothing(start, vmm_of, sandbox_home):
+    kernel = start()
+    footprint = Footprint.of(kernel.id, sandbox_home)
+    cell = kernel.begin("import time; time.sleep(3600)")
+    vmm_of(kernel).send_signal(signal.SIGSTOP)
+    assert kernel.result(cell).error == "SandboxLost"
+    kernel.stop()
+    footprint.wait_gone()
+
+
+def become_ordinary(folder, snapshot):
+    """As root: show the snapshot in a folder that nobody's user can reach, and become that user."""
+    linux.enter_namespaces()
+    for path in snapshot.iterdir():
+        (folder / "snapshot" / path.name).touch()
+        linux.mount(path, folder / "snapshot" / path.name, flags=linux.MS_BIND)
+    for path in (folder, *(folder / "state").rglob("*"), folder / "state"):
+        os.chown(path, NOBODY, NOBODY)
+    os.setgroups([os.stat("/dev/kvm").st_gid])
+    os.setgid(NOBODY)
+    os.setuid(NOBODY)
+    linux.libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # As it would be after a login.
+    return folder / "snapshot"
+
+
+def test_an_ordinary_user_restores_inside_namespaces_of_ours(start, sandbox_home):
+    start().stop()
+    snapshot = min(sandbox_home.glob("snapshots/microvm-*/*/manifest")).parent
+    ours, theirs = Link.pair()
+
+    def restore():
+        source = snapshot if os.geteuid() else become_ordinary(folder, snapshot)
+        for name in ("ports", "scratch"):
+            (folder / name).mkdir()
+        machine = Firecracker(folder / "state").restore(None, None, source, folder, lambda: None)
+        agent = Link(machine.connect())
+        machine.attach_scratch(folder / "scratch", 16 << 20)
+        agent.send({"op": "mark"})
+        theirs.send(agent.receive(PATIENCE))
+        theirs.receive()
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        (folder / "snapshot").mkdir()
+        shutil.copytree(sandbox_home / "runtimes", folder / "state/runtimes")
+        user = psutil.Process(linux.fork("user", restore, [theirs.fileno()]))
+        theirs.close()
+        try:
+            assert ours.receive(PATIENCE) == {"event": "done"}
+            family = user.children(recursive=True)
+            assert family[-1].name() == "firecracker" and family[-1].uids().real != 0
+            assert_jailed(family[-1].pid, {"state", "memory"})
+        finally:
+            user.kill()
+            user.wait()
+        eventually(lambda: not any(map(alive, family)))
