@@ -31,7 +31,8 @@ test-microvm: install
 		--durations 5 tests/contract tests/microvm
 
 .venv/browser: .venv/installed requirements-browser.txt
-	$(BIN)/uv pip install --quiet --link-mode copy --python $(BIN)/python --requirements requirements-browser.txt
+	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
+		--requirements requirements-browser.txt
 	touch $@
 
 .PHONY: test-browser

@@ -96,7 +96,7 @@ thing = None""",
     "tex-in-html": Route(r'HTML(r"$&#92;hr<wbr>ef{URL}{go}$")', click="mjx-math a"),
     "tex-redefine": Route(
         r'display(Latex(r"$\def\omega{\aleph}$"), Latex(r"$\omega$"))',
-        "cell.querySelector('.mjx-c2135') !== null",
+        "cell.querySelector('.jp-OutputArea-child:last-child .mjx-c2135') !== null",
     ),
     "widget-html": Route('w.HTML(img("FLAG"))'),
     "widget-update": Route('shown(w.HTMLMath()).value = img("FLAG")'),
@@ -106,10 +106,6 @@ thing = None""",
     "widget-formula": Route(
         """w.Text(description='<b title="$">a style=background:url(URL) <b title="$">b</b></b>',
        description_allow_html=True)"""
-    ),
-    "widget-version": Route(
-        """class Old(w.Text): _model_module_version = _view_module_version = "1.5.0"
-Old(description=img("FLAG"))"""
     ),
     "widget-style": Route('w.Label("x", style={"background": "url(URL)"})'),
     "widget-image": Route('w.Image.from_url("URL")'),

@@ -53,8 +53,9 @@ def test_no_marker_fires_from_a_notebook_that_papermill_wrote(lab, page, markers
         subprocess.run([sys.executable, "-m", *command], cwd=lab.project, env=lab.environment, check=True)
 
     document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in markers.cells()])
+    document.metadata.kernelspec = {"name": SANDBOXED, "display_name": SANDBOXED, "language": "python"}
     nbformat.write(document, lab.project / "in.ipynb")
-    jupyter("papermill", "in.ipynb", "out.ipynb", "--kernel", SANDBOXED, "--language", "python")
+    jupyter("papermill", "in.ipynb", "out.ipynb")
 
     for trusted in (False, True):
         if trusted:

@@ -120,6 +120,7 @@ def test_interactive_scripts_go_in_two_frames_under_a_policy(mime):
     script = '"></iframe>&quot;<script>marker</script>'
     data, withheld = display(mime, script, OutputFilter("interactive"))
     assert (list(data), withheld) == (["text/html"], [])
+    assert "<script" not in data["text/html"]
     page = BeautifulSoup(data["text/html"], "html.parser")
     assert [tag.name for tag in page.find_all()] == ["div", "iframe"]
     outer = BeautifulSoup(page.iframe["srcdoc"], "html.parser")

@@ -44,8 +44,8 @@ def script_document(script: str) -> str:
 
 
 def frame(document: str, height: float, report: Report) -> str:
-    # Escaping twice makes an ampersand nine characters long, and a quotation mark ten.
-    report.spend("frames", len(document) + 9 * (document.count("&") + document.count('"')))
+    # Escaping twice makes one of these up to ten characters long.
+    report.spend("frames", len(document) + 9 * sum(map(document.count, '&"<')))
     inner = f'<!DOCTYPE html><body style="margin: 0; font-family: sans-serif">{document}'
     outer = f'{_HEAD}<html style="height: 100%"><body style="margin: 0; height: 100%">{_iframe(inner)}'
     pixels = round(min(max(height, _HEIGHTS[0]), _HEIGHTS[1]))
@@ -56,5 +56,6 @@ def frame(document: str, height: float, report: Report) -> str:
 
 
 def _iframe(document: str, fallback: str = "") -> str:
-    source = document.replace("&", "&amp;").replace('"', "&quot;")
+    # An attribute may hold "<", but an exporter that reads HTML line by line would take it for a tag.
+    source = document.replace("&", "&amp;").replace('"', "&quot;").replace("<", "&lt;")
     return f'<iframe sandbox="allow-scripts" style="{_FILL}" srcdoc="{source}">{fallback}</iframe>'

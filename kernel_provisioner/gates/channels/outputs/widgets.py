@@ -215,7 +215,7 @@ def _text(widget: _Widget, name: str, value: str, report: Report) -> str:
 
 
 def _identity(model: traits.Model) -> dict[str, Any]:
-    """The traits that choose the code which the page loads. Older versions show any description as HTML."""
+    """The traits that choose the code which the page loads. The guest may not pick an older version."""
     version = "1.0.0" if model.module == traits.OUTPUT else "2.0.0"
     return {
         "_model_name": model.name,
