@@ -17,20 +17,17 @@ from guest.network.loop import Loop
 from guest.network.relay import Relay
 from kernel_provisioner import link
 from kernel_provisioner.errors import SandboxError
+from kernel_provisioner.gates import network
 from kernel_provisioner.policy import Policy
 from kernel_provisioner.policy.secrets import parse_secrets
 
 PATIENCE = 30
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [__name__, "kernel_provisioner.gates.network.authority", *({"pytest"} & sys.modules.keys())]
-)
+_PROCESSES.set_forkserver_preload([__name__, *({"pytest"} & sys.modules.keys())])
 _LOOP = Loop()
 
 
 def _serve(connection, names, limits, errors):
-    from kernel_provisioner.gates import network
-
     sys.stderr = open(errors, "w", buffering=1)  # noqa: SIM115
     warden = link.Link(connection)
 

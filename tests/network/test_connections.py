@@ -12,7 +12,7 @@ from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.gates.network import wire
 from kernel_provisioner.gates.network.journal import MAX_NOTES
 
-from .client import fetch, secure
+from .client import fetch, secure, session
 from .gate import until
 from .servers import Proxy, echo, read_all
 
@@ -163,12 +163,15 @@ def test_revoke_closes_the_connections_that_lose_their_rule_and_no_others(start_
         gate.ask("allow", host="*.com")
 
 
-def test_a_connection_does_not_keep_the_freedom_of_a_rule_that_came_and_went(start_gate, serve):
-    server, gate = serve(echo), start_gate("GET host.internal:*")
-    with gate.connect("host.internal", server.port) as program, pytest.raises(ConnectionResetError):
-        gate.ask("allow", host="PUT host.internal:*")
-        gate.ask("revoke", host="PUT host.internal:*")
-        program.recv(1)
+def test_a_connection_does_not_keep_the_freedom_of_a_rule_that_came_and_went(start_gate, site):
+    server, gate = site(), start_gate("GET host.internal:*")
+    client = session(gate, "host.internal", server.port)
+    gate.ask("allow", host="PUT host.internal:*")
+    client.request("PUT", "/")
+    assert b"PUT" in client.getresponse().read() and len(server.requests) == 1
+    gate.ask("revoke", host="PUT host.internal:*")
+    with client.sock, pytest.raises(ConnectionResetError):
+        client.sock.recv(1)
 
 
 def test_revoking_a_range_closes_the_names_that_needed_it(start_gate, serve):

@@ -69,6 +69,7 @@ def test_a_later_request_cannot_name_another_host(start_gate, site):
     [
         f"GET http://{OTHER}/ HTTP/1.1\r\nHost: {API}",
         f"CONNECT {OTHER}:443 HTTP/1.1\r\nHost: {API}",
+        f"CONNECT / HTTP/1.1\r\nHost: {API}",
         f"GET / HTTP/1.1\r\nHost: {API}\r\nHost: {OTHER}",
         f"GET / HTTP/1.1\r\nHost: {API}@{OTHER}",
         f"\r\nGET / HTTP/1.1\r\nHost: {OTHER}",
@@ -76,7 +77,17 @@ def test_a_later_request_cannot_name_another_host(start_gate, site):
         f"GET / HTTP/1.1\r\nHost: {API}\r\nX: {'x' * 200_000}",
         f"GET / HTTP/1.1\r\nHost: {API}\r\nStalled: ",
     ],
-    ids=["proxy", "connect", "two hosts", "userinfo", "blank line", "two lengths", "huge", "stalled"],
+    ids=[
+        "proxy",
+        "connect",
+        "connect to a path",
+        "two hosts",
+        "userinfo",
+        "blank line",
+        "two lengths",
+        "huge",
+        "stalled",
+    ],
 )
 def test_a_doubtful_request_is_refused(start_gate, serve, head):
     server, gate = serve(echo), start_gate(*EVERYTHING, limits={"exchange.HEAD": 0.3})

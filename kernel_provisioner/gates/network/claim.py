@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...policy.hosts import HostRule
 from . import secrets
+from .authority import Authority
 from .dialer import Dialer
+from .pip_config import read_netrc, read_settings
 from .pip_index import PipIndex
 from .rules import Rules
 from .trust import Trust
-
-if TYPE_CHECKING:
-    from .authority import Authority
 
 _FOLDER = "/run/sandbox-network"  # Written by guest/network/files.py.
 _BUNDLE_VARIABLES = (
@@ -38,17 +37,13 @@ class Claim:
         self.set_allowed(self.rules.allowed)
 
     @cached_property
-    def authority(self) -> "Authority":
-        from .authority import Authority  # Most sandboxes never need cryptography's X.509 code.
-
+    def authority(self) -> Authority:
         return Authority()
 
     def set_allowed(self, allowed: list[HostRule]) -> None:
         if not self.rules.wants_pip(allowed):
             self.rules.pip = None
         elif self.rules.pip is None:
-            from .pip_config import read_netrc, read_settings
-
             self.rules.pip = PipIndex(read_settings(self._python, self._environ), read_netrc(self._environ))
         self.rules.allowed = allowed
         self.generation += 1
