@@ -13,6 +13,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
 from kernel_provisioner import audit
+from kernel_provisioner.supervisor import client
 
 ROOT = Path(__file__).resolve().parent.parent
 ISOLATION = os.environ.get("SANDBOX_TEST_ISOLATION", "gvisor")
@@ -140,6 +141,9 @@ class Kernel:
     def restart(self, **options):
         self.manager.restart_kernel(**options)
         self.sync()
+
+    def status(self):
+        return client.request({"op": "status", "id": self.id})
 
     def records(self, type=None):
         """The audit log so far."""

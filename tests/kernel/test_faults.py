@@ -1,0 +1,140 @@
+"""Whatever dies or misbehaves, nothing is left, the log is closed, and the next start works."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kernel_provisioner.errors import SandboxError
+from tests.contract.test_limits import assert_stopped
+from tests.kernels import ROOT, command, eventually
+from tests.leftovers import Footprint, alive
+
+JUPYTER = """
+import os, sys, time
+from tests.kernels import Kernel, manager_for
+kernel = Kernel(manager_for({}), sys.argv[1])
+kernel.begin("while True: pass")
+if not os.fork():  # A fork keeps the lease's socket open.
+    sys.stdin.read()
+    os._exit(0)
+print(kernel.id, flush=True)
+time.sleep(600)
+"""
+
+
+def assert_closed(kernel_id):
+    eventually(lambda: "closed" in command("audit", "verify", kernel_id, "--json").stdout)
+
+
+def test_the_death_of_jupyter_ends_its_sandbox(sandbox_home, project):
+    argv = [sys.executable, "-c", JUPYTER, project]
+    with subprocess.Popen(argv, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as jupyter:
+        try:
+            kernel_id = jupyter.stdout.readline().strip()
+            footprint = Footprint.of(kernel_id, sandbox_home)
+        finally:
+            jupyter.kill()
+        footprint.wait_gone()
+    assert_closed(kernel_id)
+
+
+@pytest.mark.parametrize("victim", ["warden", "supervisor", "files-gate", "network-gate", "sandbox-keeper"])
+def test_the_death_of_any_part_ends_the_sandbox(start, sandbox_home, victim):
+    kernel = start()
+    kernel.value("import pathlib; _ = pathlib.Path('whole').write_text('whole')")
+    footprint = Footprint.of(kernel.id, sandbox_home)
+    cell = kernel.begin("while True: pass")
+    (getattr(footprint, victim, None) or footprint.named(victim)).kill()
+    if victim != "warden":
+        assert_stopped(kernel.result(cell), "SandboxLost")
+    eventually(lambda: not kernel.manager.is_alive())
+    eventually(lambda: not any(map(alive, footprint.processes)))
+    assert_closed(kernel.id)
+    kernel.restart(now=True)
+    assert kernel.value("open('whole').read()") == "whole"
+    kernel.stop()
+    footprint.wait_gone()
+
+
+def test_a_stalled_gate_does_not_stop_the_clock(start, sandbox_home):
+    kernel = start(cell_timeout=2)
+    footprint = Footprint.of(kernel.id, sandbox_home)
+    cell = kernel.begin("import os\nwhile True: os.listdir('.')")
+    footprint.named("files-gate").send_signal(signal.SIGSTOP)
+    assert_stopped(kernel.result(cell), "CellTimeout", "lost")
+    kernel.stop()
+    footprint.wait_gone()
+
+
+def test_a_log_that_is_full_stops_the_sandbox(start):
+    kernel = start(audit_max_size="64KiB")
+    result = kernel.run("import os\nfor n in range(100_000): os.mkdir(f'/tmp/{n}')")
+    assert_stopped(result, "SandboxLost", "`audit_max_size`")
+    assert kernel.records()[-1]["reason"] == "audit"
+
+
+# The kernel's own sockets carry whatever it likes to the gate.
+SEND = "get_ipython().kernel.iopub_socket.send_multipart({}); import time; time.sleep(600)"
+
+
+@pytest.mark.parametrize(
+    ("frames", "why"),
+    [
+        ("[b'no delimiter']", "no delimiter"),
+        ("[b'<IDS|MSG>', b'', b'{', b'{}', b'{}', b'{}']", "not JSON"),
+        ("[b''] * 5000", "over the limit"),
+    ],
+)
+def test_bad_bytes_from_the_guest_end_that_sandbox_alone(start, kernel, frames, why):
+    assert_stopped(start().run(SEND.format(frames)), "SandboxLost", why)
+    assert kernel.value("1") == 1
+
+
+def test_an_enormous_message_is_dropped_in_bounded_memory(start, sandbox_home):
+    kernel = start()
+    warden = Footprint.of(kernel.id, sandbox_home).warden
+    result = kernel.run("display({'text/plain': 'x' * 300_000_000}, raw=True)")
+    assert result.error is None and "cut" in result.stderr
+    peak = int(Path(f"/proc/{warden.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+    assert peak < 150 << 10
+
+
+def test_a_command_that_gvisor_cannot_describe_is_still_logged(kernel):
+    kernel.value("import subprocess; _ = subprocess.call([b'/bin/true', b'\\xff'])")
+    kernel.value("_ = subprocess.call(['/bin/true', *['x' * 100_000] * 8])")
+    assert [bool(each.get("unreadable") or each["argv"]) for each in kernel.records("exec")[-2:]] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"cel_timeout": 1}, "cell_timeout"),
+        ({"python": "/no/such/python"}, "jupyter sandbox install"),
+        ({"preload": ["no_such_module"]}, "no_such_module"),
+        ({"secrets": {"TOKEN": {"env": "NOT_SET_ANYWHERE", "hosts": ["example.org"]}}}, "NOT_SET_ANYWHERE"),
+    ],
+)
+def test_a_failed_launch_says_why_and_leaves_nothing(start, sandbox_home, settings, words):
+    def held():
+        return {*sandbox_home.glob("run/*/sandboxes/*"), *sandbox_home.glob("run/*/scratch/*")}
+
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    before, ports = held(), listening()
+    with pytest.raises(SandboxError, match=words):
+        start(**settings)
+    eventually(lambda: held() <= before)
+    assert listening() <= ports
+
+
+def test_the_kernelspecs_own_command_runs_no_kernel(project):
+    (project / "kernel_provisioner.py").write_text("print('from the project')")
+    argv = [sys.executable, "-P", "-m", "kernel_provisioner.cli.launch", os.devnull]
+    result = subprocess.run(argv, cwd=project, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "") and "provisioner" in result.stderr

@@ -1,0 +1,51 @@
+"""Finds what a sandbox has on the host, to show that all of it goes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kernel_provisioner.supervisor import client
+from tests.kernels import eventually
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@dataclass
+class Footprint:
+    warden: psutil.Process
+    supervisor: psutil.Process
+    processes: list
+    paths: list
+
+    @classmethod
+    def of(cls, kernel_id, state):
+        warden = psutil.Process(client.request({"op": "status", "id": kernel_id}, state)["pid"])
+        (folder,) = [
+            path.parent
+            for path in state.glob("run/*/sandboxes/*/warden")
+            if client._ask(path, {"op": "status"})["id"] == kernel_id
+        ]
+        cgroups = [
+            path
+            for line in Path(f"/proc/{warden.children()[0].pid}/cgroup").read_text().splitlines()
+            for path in Path("/sys/fs/cgroup").glob(f"**/{Path(line.split(':', 2)[2]).name}")
+            if folder.name in line
+        ]
+        scratch = list((folder.parent.parent / "scratch").iterdir())
+        newest = max(scratch, key=lambda path: path.stat().st_ctime_ns)
+        processes = [warden, *warden.children(recursive=True)]
+        return cls(warden, warden.parent(), processes, [folder, newest, *cgroups])
+
+    def named(self, name):
+        return next(each for each in self.processes if each.name() == name)
+
+    def wait_gone(self):
+        eventually(lambda: not any(map(alive, self.processes)))
+        eventually(lambda: not any(path.exists() for path in self.paths))
+        assert "jupyter-sandbox /" not in Path("/proc/self/mounts").read_text()
