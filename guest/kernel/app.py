@@ -48,6 +48,18 @@ def main(descriptor: int) -> None:
     kernel.app.start()
 
 
+def _rehearse(shell: Any) -> None:
+    """Do once, before the snapshot, what IPython puts off until a first cell, result or error."""
+    tempfile.gettempdir()  # It tries the folder with a file, which would open each audit log.
+    source = shell.transform_cell("x = [1]\nx[1]")
+    name = shell.compile.cache(source)
+    try:
+        exec(shell.compile(source, name, "exec"), {})
+    except IndexError:
+        shell.InteractiveTB.structured_traceback(*sys.exc_info())
+    shell.display_formatter.format({"a": [1.0]})
+
+
 class _Kernel:
     def __init__(self, config: dict[str, Any]) -> None:
         folder = config["folder"]
@@ -74,7 +86,7 @@ class _Kernel:
             if copy is not None:
                 os.dup2(null, copy, inheritable=False)
         os.close(null)
-        tempfile.gettempdir()  # It tries the folder with a file, which would open each audit log.
+        _rehearse(self.app.shell)
         self._warm = preload.Warm(config["preload"])
         gc.collect()
         clones.find_generators()

@@ -36,13 +36,13 @@ def main(state: Path, home: Path) -> None:
     leftovers.empty(home)
     listener = link.listen(home / "socket")
     log = os.open(home / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    cgroups.prepare()  # While this process is alone in its cgroup.
     if os.fork():
         os._exit(0)
     os.dup2(log, 1)
     os.dup2(log, 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     linux.adopt_orphans()
-    cgroups.prepare()
     gc.freeze()  # The collector would otherwise copy, in each fork, the pages that they share.
     Supervisor(state, home, listener, lock).run()
     if os.fstat(log).st_size:

@@ -32,8 +32,13 @@ def session(endpoint: Path) -> dict[str, Any]:
     ids = ["thread_id", "group_id"]
     points = [{"name": "sentry/execve", "context_fields": [*ids, "cwd"]}]
     points += [
-        {"name": f"syscall/sysno/{number}/exit", "context_fields": ids}
+        {"name": f"syscall/sysno/{number}/exit"}
         for number in (*_EXEC_CALLS[platform.machine()], *_FORK_CALLS[platform.machine()])
+    ]
+    # The event at a call's end has the context fields that were asked for at its start.
+    points += [
+        {"name": f"syscall/sysno/{number}/enter", "context_fields": ids}
+        for number in _EXEC_CALLS[platform.machine()]
     ]
     # With endless retries, a slow reader slows the guest and loses nothing.
     config = {"endpoint": str(endpoint), "retries": 2**31 - 1, "backoff_max": "1ms"}
@@ -67,7 +72,7 @@ class Trace:
                     "cwd": _text(_last(context, 8, b"")),
                     "pid": pid,
                 }
-            if kind != _RAW_SYSCALL:
+            if kind != _RAW_SYSCALL or 2 not in message:
                 return None
             call, failed = _last(message, 4, 0), _last(_decode(_last(message, 2, b"")), 2, 0)
         except (struct.error, ValueError, IndexError, TypeError) as error:
