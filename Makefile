@@ -2,16 +2,42 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install lock lint
+.PHONY: install lock lint demo lab test test-slow bench
 
 install: .venv/installed
 
 .venv/installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -c 'import ensurepip' || .ci/install-packages base
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt uv
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
 		--requirements requirements-dev.txt --editable .
 	touch $@
+
+demo: install
+	$(BIN)/jupyter sandbox setup
+	mkdir -p build
+	cd examples && papermill tour.ipynb ../build/tour.ipynb -k sandboxed-python
+	$(BIN)/jupyter sandbox audit show last
+
+lab: install
+	$(BIN)/jupyter sandbox setup
+	cd examples && jupyter lab tour.ipynb $$(test "$$(id -u)" != 0 || echo --allow-root)
+
+# The tests keep their runtimes apart from the user's own.
+build/state/runtimes: | install
+	JUPYTER_SANDBOX_HOME=build/state $(BIN)/jupyter sandbox setup --runtimes-only
+
+test: install build/state/runtimes
+	.ci/install-packages tests network
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
+
+test-slow: .venv/browser build/state/runtimes
+	.ci/install-packages tests network browser
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+
+bench: install build/state/runtimes
+	$(BIN)/python -m benchmarks
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

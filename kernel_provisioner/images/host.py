@@ -43,6 +43,8 @@ class Image(msgspec.Struct, frozen=True):
     """Files to make: /etc, and ``LAYER`` as it starts out. Those in a ``bin`` folder are executable."""
     editable: tuple[str, ...]
     """Sources of editable installs. They are not in the image: they pass the files gate."""
+    on_path: tuple[str, ...]
+    """Those sources that are on ``sys.path`` themselves."""
     prefixes: tuple[str, ...]
     """Where the host runs Python from."""
     preload: tuple[str, ...]
@@ -181,11 +183,10 @@ def _describe(facts: _Facts) -> Image:
         + [part for part in parts if within(part, prefixes)]
     )
     inside = (*system, *environment)
-    editable = outermost(
-        entry for entry in (*facts.path, *facts.editable) if not within(os.path.realpath(entry), inside)
-    )
+    outside = [each for each in (*facts.path, *facts.editable) if not within(os.path.realpath(each), inside)]
+    on_path = tuple(each for each in facts.path if each in outside)
     etc_files, etc_links = _etc(recipe)
-    layer_files, layer_links = _layer(facts)
+    layer_files, layer_links = _layer(facts, on_path)
     watched = [
         *(__file__, *(str(shipped("snapshots") / name) for name in ("host.toml", "probe.py"))),
         *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache"),
@@ -201,7 +202,8 @@ def _describe(facts: _Facts) -> Image:
         | etc_links
         | layer_links,
         files=etc_files | layer_files,
-        editable=editable,
+        editable=outermost(outside),
+        on_path=on_path,
         prefixes=outermost(map(os.path.realpath, (*prefixes, *facts.sites))),
         preload=tuple(
             name
@@ -220,7 +222,7 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
         "group": f"root:x:0:\n{USER}:x:1000:\nnogroup:x:65534:\n",
         "hostname": "sandbox\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
-        "resolv.conf": "nameserver 127.0.0.1\n",
+        "resolv.conf": "nameserver 127.0.0.1\noptions no-aaaa\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }
     files = {f"/etc/{name}": text.encode() for name, text in made_up.items()}
@@ -234,10 +236,12 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
     return files, links | {"/etc/mtab": "/proc/mounts", "/var/tmp": "/tmp"}
 
 
-def _layer(facts: _Facts) -> tuple[dict[str, bytes], dict[str, str]]:
+def _layer(facts: _Facts, on_path: Iterable[str]) -> tuple[dict[str, bytes], dict[str, str]]:
     """pip leaves alone what lies outside its own environment, so an upgrade here shadows the host's copy."""
     major, minor, _ = facts.version
     sites = [f"import site; site.addsitedir({folder!a})" for folder in facts.sites]
+    # Python leaves out a folder that does not exist, as these do not when the snapshot is taken.
+    sites += [f"import sys; {folder!a} in sys.path or sys.path.append({folder!a})" for folder in on_path]
     pip = f'#!/bin/sh\nexec {LAYER}/bin/python -m pip "$@"\n'
     texts = {
         "pyvenv.cfg": f"home = {os.path.dirname(facts.base_executable)}\n"

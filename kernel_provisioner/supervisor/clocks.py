@@ -6,8 +6,9 @@
 - CPU that no running request accounts for counts as running time of the task, above ``IDLE_CPU``.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..gates.channels.requests import Request, Stop, ticking
 from ..policy import Policy, show_duration
@@ -16,6 +17,7 @@ GRACE = 4.0
 IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
 _BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they take longer.
 _WARNING = 300.0  # Seconds before the end of the lifetime, or a tenth of a short one.
+_AUTOMATIC = 60.0  # Seconds after a crash within which a restart is taken to be Jupyter's own.
 
 SURVIVED = "The kernel's variables survived."
 LOST = "The sandbox was destroyed, and its variables are lost."
@@ -126,10 +128,16 @@ def _in_task(request: Request) -> bool:
 class Lifetime:
     """Takes a clock that runs on while the machine sleeps."""
 
-    def __init__(self, limit: float | None, now: float) -> None:
+    def __init__(self, limit: float | None, now: float, carried: Sequence[Any] | None = None) -> None:
         self.limit = limit
         self._began = now
         self._warned_of: float | None = None
+        if carried and now - carried[0] < _AUTOMATIC:
+            _, self._began, self.limit = carried
+
+    def carried(self, now: float) -> list[float | None]:
+        """What lets the next sandbox go on with this lifetime, if Jupyter restarts a crashed one."""
+        return [now, self._began, self.limit]
 
     def left(self, now: float) -> float | None:
         return None if self.limit is None else max(0.0, self._began + self.limit - now)

@@ -17,20 +17,21 @@ from .peer import Peer
 from .sandbox import Sandbox
 from .watch import Ending, Watch, lost, wall
 
-_PATIENCE = 10.0  # Seconds for a gate to change its rules.
 _GLANCE = 0.25  # Seconds to wait for a busy files gate's figure, before giving its last one.
 
 
 class Desk:
     """Answers one request on each connection."""
 
-    def __init__(self, path: Path, sandbox: Sandbox, end: Callable[[Ending], None]) -> None:
+    def __init__(
+        self, path: Path, sandbox: Sandbox, end: Callable[[Ending], None], carry: Callable[..., None]
+    ) -> None:
         self.watch: Watch | None = None
         self._path = path
         self._sandbox = sandbox
         self._end = end
         self._disk = 0
-        self._allowed: list[str] | None = None
+        self._carry = carry
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener = link.listen(path)
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
@@ -111,7 +112,7 @@ class Desk:
             "task_left": watch.clocks.task_timeout
             and max(0, watch.clocks.task_timeout - watch.clocks.task_used),
             "cell_left": max(0, limit + cells[-1].extra - cells[-1].elapsed) if cells and limit else None,
-            "allow_hosts": list(policy.allow_hosts) if self._allowed is None else self._allowed,
+            "allow_hosts": sandbox.allowed,
             "ceilings": watch.claim.ceilings,
             "weaker": list(sandbox.cgroup.weaker.values()),
         }
@@ -127,9 +128,9 @@ class Desk:
         rule = str(parse_rule(host))
         if op == "allow":
             check_ceiling(watch.claim.ceilings, "allow_hosts", rule)
-        answer = await self._sandbox.network.ask({"op": op, "host": rule}, _PATIENCE)
+        answer = await self._sandbox.change_egress(op, rule)
+        self._carry(egress=self._sandbox.egress)
         watch.record("policy", {"action": op, "host": rule})
-        self._allowed = answer["allow_hosts"]
         return answer | {"id": watch.claim.id}
 
     def _extend(self, watch: Watch, setting: str, seconds: object) -> dict[str, Any]:

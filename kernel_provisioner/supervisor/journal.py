@@ -18,6 +18,7 @@ class Journal:
     def __init__(self, state: Path, kernel_id: str, policy: Policy, on_failure: Callable[[AuditError], None]):
         self.log = AuditLog.open(state, kernel_id, max_size=policy.audit_max_size)
         self.cells: list[int] = []  # Those that are running, the latest last.
+        self.secrets: list[str] = []  # A person may paste one into a cell.
         self._last_cell = self.log.last_cell
         self._on_failure = on_failure
         self._sealing: asyncio.TimerHandle | None = None
@@ -42,11 +43,23 @@ class Journal:
     ) -> None:
         if self._closed:
             return
+        if self.secrets:
+            fields = self._masked(fields)
         try:
             self.log.append(type, fields, cell=cell or self.cell, source=source, closing=closing)
         except AuditError as error:
             return self._on_failure(error)
         self._sealing = self._sealing or asyncio.get_running_loop().call_later(_SEAL_LAG, self.seal)
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for secret in self.secrets:
+                value = value.replace(secret, "[secret]")
+        elif isinstance(value, list):
+            return [self._masked(each) for each in value]
+        elif isinstance(value, dict):
+            return {name: self._masked(each) for name, each in value.items()}
+        return value
 
     def seal(self) -> None:
         if self._sealing:

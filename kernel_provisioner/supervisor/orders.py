@@ -81,8 +81,13 @@ class Claim:
     key: str
     signature_scheme: str
     notes: list[str]  # For the first cell.
-    carried: dict[str, Any] = field(default_factory=dict)  # From this kernel's last sandbox.
-    scratch: str = ""  # The supervisor fills in these two.
+    # The supervisor fills in the rest.
+    scratch: str = ""
+    carried: dict[str, Any] = field(default_factory=dict)
+    """From the kernel's earlier sandboxes, so that a guest gains nothing by crashing and being restarted:
+    the project's ``growth``, the ``egress`` changes of a person, the ``lifetime`` that is running, and a
+    ``note`` on how the last one ended.
+    """
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -22,8 +22,9 @@ from ..gates.channels.messages import Message as KernelMessage
 from ..gates.channels.outputs import guest_environment
 from ..images import host
 from ..link import Link, Message
-from ..policy import Policy, refusal
+from ..policy import Policy, check_ceiling, refusal
 from ..state import private_directory
+from . import host_code
 from .orders import Claim, Order, variables
 from .peer import Peer
 
@@ -66,6 +67,9 @@ class Sandbox:
         self.cgroup = cgroup
         self.gates: list[Peer] = []  # With the backend's monitor, which speaks the gates' protocol too.
         self.growth = 0
+        self.allowed: list[str] = []
+        self.egress: list[tuple[str, str]] = []  # A person's changes to the policy's rules, in order.
+        self.secrets: list[str] = []
         self._state = state
         self._folder = folder
         self._gate_pids: list[int] = []
@@ -156,7 +160,9 @@ class Sandbox:
         common = {"op": "claim", "id": claim.id, "policy": claim.policy}
         for_files = {
             "shares": shares,
-            "environments": self.image.prefixes,
+            "environments": host_code.environments(self.image),
+            "policy": claim.policy
+            | {"protect": [*host_code.patterns(self.image, claim.project), *policy.protect]},
             "undo": str(self._state / "undo" / claim.id),
             "state": str(self._state),
             "growth": self.growth,
@@ -171,6 +177,12 @@ class Sandbox:
             self.files.ask(common | for_files, self.backend.patience),
             self.network.ask(common | for_network, self.backend.patience),
         )
+        self.allowed, self.secrets = list(policy.allow_hosts), egress["redact"]
+        for op, rule in claim.carried.get("egress", ()):
+            with suppress(SandboxError):  # The policy, or its ceiling, has changed since.
+                if op == "allow":
+                    check_ceiling(claim.ceilings, "allow_hosts", rule)
+                await self.change_egress(op, rule)
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(policy.outputs) | variables(policy, claim.environ) | egress["env"]
         for_agent: dict[str, Any] = {
@@ -190,6 +202,12 @@ class Sandbox:
         while self._ports:
             self._ports.popitem()[1].close()
         return notes
+
+    async def change_egress(self, op: str, rule: str) -> Message:
+        answer = await self.network.ask({"op": op, "host": rule}, self.backend.patience)
+        self.allowed = answer["allow_hosts"]
+        self.egress.append((op, rule))
+        return answer
 
     def _shares(self, claim: Claim, policy: Policy) -> tuple[list[Share], list[str]]:
         shares, notes = [], []

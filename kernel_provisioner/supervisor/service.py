@@ -280,6 +280,9 @@ class Supervisor:
         event = message["event"]
         if event == "ready":
             each.ready = True
+        elif event == "carry":
+            if each.lease:
+                each.lease.carried |= message["values"]
         elif event == "started" and each.lease and each.lease.launch:
             policy = each.lease.launch["claim"]["policy"]
             self._pool.want(each.order, policy["pool_size"], time.monotonic())
@@ -300,7 +303,6 @@ class Supervisor:
 
     def _on_gone(self, lease: _Lease, each: _Warden, message: Message) -> None:
         if lease.launch is None:
-            lease.carried = message.get("carried", lease.carried)
             self._conclude(lease, {"event": "exited", "status": message.get("status", 1)})
         elif message["event"] == "stale" or (each.pooled and not message.get("claimed")):
             self._launch(lease)

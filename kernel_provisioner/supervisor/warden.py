@@ -1,7 +1,8 @@
 """The warden: the process that holds one sandbox, from its restore to its end.
 
 From the supervisor it takes ``claim`` (with the five listening sockets), ``signal`` and
-``release``. It tells it ``ready``, then ``started``, ``stale`` or ``failed``, and at last ``ended``.
+``release``. It tells it ``ready``, then ``started``, ``stale`` or ``failed``, and at last ``ended``;
+and ``carry``, with what the kernel's next sandbox must know.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from .desk import Desk
 from .orders import Claim, Order
 from .peer import Peer
 from .sandbox import Sandbox
-from .watch import Ending, Watch, lost
+from .watch import Ending, Watch, lost, wall
 
 _CAUSE = 0.3  # Seconds to wait, when a part dies, for the reason: a memory limit, or the kernel's exit.
 _DRAIN = 1.0  # Seconds for last messages to arrive from the guest, and to leave for the clients.
@@ -91,7 +92,7 @@ class _Warden:
         loop.add_signal_handler(signal.SIGTERM, self._release, "The warden was told to stop.")
         if (alarm := self._sandbox.cgroup.oom_fd) is not None:
             loop.add_reader(alarm, self._check_memory)
-        self._desk = Desk(self._folder / "warden", self._sandbox, self._end)
+        self._desk = Desk(self._folder / "warden", self._sandbox, self._end, self._carry)
         starting = self._spawn(self._start())
         ending = await self._ending
         starting.cancel()
@@ -167,6 +168,9 @@ class _Warden:
         self._supervisor.send(
             {"event": "started", "isolation": sandbox.backend.name, "provisional": provisional}
         )
+
+    def _carry(self, **values: object) -> None:
+        self._supervisor.send({"event": "carry", "values": values})
 
     # Events
 
@@ -248,11 +252,16 @@ class _Warden:
             watch.journal.close(ending.reason, ending.stop.text)
         if watch and self._serving:
             await self._stay(watch, ending)
-            carried: dict[str, Any] = {"growth": sandbox.growth}
-            if unseen and ending.reason not in ("shutdown", "lifetime"):
-                carried["note"] = f"The kernel's last sandbox ended: {ending.stop.text}"
+            crashed = ending.reason not in ("shutdown", "lifetime")
+            self._carry(
+                growth=sandbox.growth,
+                note=f"The kernel's last sandbox ended: {ending.stop.text}" if crashed and unseen else None,
+                lifetime=watch.lifetime.carried(wall())
+                if crashed and not watch.gate.shutdown.is_set()
+                else None,
+            )
             self._desk.close()
-            self._supervisor.send({"event": "ended", "status": self._status, "carried": carried})
+            self._supervisor.send({"event": "ended", "status": self._status})
         elif ending.reason == "stale":
             self._supervisor.send({"event": "stale"})
         else:
@@ -267,7 +276,7 @@ class _Warden:
     async def _stay(self, watch: Watch, ending: Ending) -> None:
         """Go on answering in the kernel's name: briefly, or after its lifetime until it is restarted."""
         expired = ending.reason == "lifetime"
-        if expired:
+        if expired or ending.reason == "killed":  # Code in scratch space could start by itself in the next.
             self._sandbox.reap(_REAP)
             await asyncio.to_thread(remove_tree, Path(watch.claim.scratch))
         waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]

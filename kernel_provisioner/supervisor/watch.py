@@ -59,7 +59,7 @@ class Watch:
         self._spawn = spawn
         self._end = end
         self.journal = Journal(state, claim.id, self.policy, lambda error: end(lost("audit", str(error))))
-        self.lifetime = Lifetime(self.policy.lifetime, wall())
+        self.lifetime = Lifetime(self.policy.lifetime, wall(), claim.carried.get("lifetime"))
         self.started = time.time()
         self.ended: Ending | None = None
         self._woken = asyncio.Event()
@@ -71,6 +71,7 @@ class Watch:
     def open_gate(self) -> ChannelsGate:
         signer = Signer(self.claim.key.encode("latin-1"), self.claim.signature_scheme)
         self.gate = ChannelsGate(self, self.sandbox.kernel, self.policy, signer)
+        self.journal.secrets = self.sandbox.secrets
         cpu = self.sandbox.cgroup.cpu_seconds()
         self.clocks = Clocks(self.policy, self.sandbox.shape.cpus, time.monotonic(), cpu)
         return self.gate

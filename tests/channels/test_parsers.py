@@ -1,5 +1,6 @@
 """The parsers of a guest's bytes: any input gives a value or the parser's own error, within its limits."""
 
+import json
 import socket
 import struct
 from contextlib import suppress
@@ -79,7 +80,16 @@ def test_a_signed_message_round_trips_and_an_altered_one_does_not(content, buffe
         signer.unpack(zmtp.Frames(parts))
 
 
-odd_json = [b"{}", b"[]", HEADER, b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a": 1e999}', b'{"a":' * 2000, b"9" * 5000]
+odd_json = [
+    b"{}",
+    b"[]",
+    HEADER,
+    b'{"a": NaN}',
+    b'{"a": "\\ud800"}',
+    b'{"a": 1e999}',
+    b'{"a":' * 2000,
+    b"9" * 5000,
+]
 
 
 @quick
@@ -87,7 +97,7 @@ odd_json = [b"{}", b"[]", HEADER, b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a": 1e
 def test_any_parts_give_a_message_that_can_be_sent_on_or_malformed(parts, cut):
     with suppress(messages.Malformed):
         message = messages.Signer().unpack(zmtp.Frames([messages.DELIMITER, b"", HEADER, *parts], cut=cut))
-        assert all(part.decode() for part in messages.Signer(b"key").pack(message))
+        assert all(isinstance(json.loads(part), dict) for part in messages.Signer().pack(message)[2:6])
 
 
 def test_too_many_values_are_not_decoded_but_text_full_of_commas_is():
@@ -96,7 +106,9 @@ def test_too_many_values_are_not_decoded_but_text_full_of_commas_is():
 
     many = messages.MAX_VALUES + 1
     assert unpacked(HEADER.replace(b"stream", b"display_data"), b'{"a": [' + b"[]," * many + b"0]}").cut
-    assert len(unpacked(HEADER, b'{"name": "stdout", "text": "' + b"," * many + b'"}').content["text"]) == many
+    assert (
+        len(unpacked(HEADER, b'{"name": "stdout", "text": "' + b"," * many + b'"}').content["text"]) == many
+    )
 
 
 @quick
@@ -134,6 +146,9 @@ def test_an_exec_is_logged_once_whether_or_not_gvisor_described_it(monkeypatch):
     described = packet(3, context, field(2, b"/bin/ls"), field(3, b"ls"), field(3, b"-l"))
     succeeded = packet(6, context, field(2, b""), field(4, 59))
     failed = packet(6, context, field(2, field(2, 2)), field(4, 59))
-    assert trace.record(described) == ("exec", {"argv": ["ls", "-l"], "path": "/bin/ls", "cwd": "/here", "pid": 7})
+    assert trace.record(described) == (
+        "exec",
+        {"argv": ["ls", "-l"], "path": "/bin/ls", "cwd": "/here", "pid": 7},
+    )
     assert trace.record(succeeded) is None and trace.record(failed) is None
     assert "unreadable" in trace.record(succeeded)[1]

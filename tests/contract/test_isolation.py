@@ -45,15 +45,31 @@ def test_sqlite_and_mmap_work_in_the_project(kernel):
 def test_nothing_else_of_the_host_is_visible(kernel, sandbox_home, tmp_path):
     (Path.home() / "notes.txt").write_text("private")
     (tmp_path / "elsewhere.txt").write_text("private")
-    paths = [Path.home() / "notes.txt", tmp_path / "elsewhere.txt", sandbox_home, "/etc/shadow", "/usr/local/etc"]
+    paths = [
+        Path.home() / "notes.txt",
+        tmp_path / "elsewhere.txt",
+        sandbox_home,
+        "/etc/shadow",
+        "/usr/local/etc",
+    ]
     assert kernel.value(f"import os; list(filter(os.path.lexists, {list(map(str, paths))}))") == []
     assert kernel.value("[name for name in os.listdir(os.path.expanduser('~'))]") == []
-    assert kernel.value("[line.split(':')[0] for line in open('/etc/passwd')]") == ["root", "sandbox", "nobody"]
+    assert kernel.value("[line.split(':')[0] for line in open('/etc/passwd')]") == [
+        "root",
+        "sandbox",
+        "nobody",
+    ]
 
 
 def test_the_environment_is_the_hosts_and_is_read_only(kernel):
     assert kernel.value("import sys, pytest; sys.prefix, pytest.__file__") == (sys.prefix, pytest.__file__)
-    for path in (pytest.__file__, f"{Path(pytest.__file__).parent}/new.py", "/usr/bin/new", "/etc/hosts", "/new"):
+    for path in (
+        pytest.__file__,
+        f"{Path(pytest.__file__).parent}/new.py",
+        "/usr/bin/new",
+        "/etc/hosts",
+        "/new",
+    ):
         result = kernel.run(f"open({path!r}, 'a')")
         assert result.error in ("OSError", "PermissionError"), path
 

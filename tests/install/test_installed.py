@@ -94,7 +94,9 @@ def test_a_wheel_works_for_an_ordinary_user(user, wheel):
     make_wheel(user.project, "tool", "1.0", {"tool.py": "answer = 42"})
     user.give_up_root()
     user.run_the_tour()
-    said = user.run_cell("%pip install -q --no-index tool-1.0-py3-none-any.whl\nimport tool; print(tool.answer)")
+    said = user.run_cell(
+        "%pip install -q --no-index tool-1.0-py3-none-any.whl\nimport tool; print(tool.answer)"
+    )
     assert "42" in said
     assert not list(user.home.glob(".local/share/jupyter/sandbox/run/*/*"))
     if os.geteuid() == 0:  # That user has no cgroups here.
@@ -114,7 +116,9 @@ def test_a_git_url_works_with_ipykernel_6(user):
 def test_a_kernel_for_a_conda_environment_with_the_oldest_python(user, wheel):
     conda = user.home / "conda"
     packages = ("python=3.9", "ipykernel", "numpy")
-    checked("micromamba", "create", "--yes", "--quiet", "--prefix", conda, "--channel", "conda-forge", *packages)
+    checked(
+        "micromamba", "create", "--yes", "--quiet", "--prefix", conda, "--channel", "conda-forge", *packages
+    )
     user.install(wheel)
     user.shell(f"jupyter sandbox install --name conda --python {conda}/bin/python")
     said = user.run_cell("import numpy, ssl, sys; print(sys.version_info[:2], sys.prefix)", "conda")

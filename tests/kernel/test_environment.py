@@ -57,7 +57,9 @@ def test_an_environment_inside_the_project_with_editable_installs(start, outer):
 
 def test_the_environments_own_settings_stay_outside(start, outer):
     root, _, settings = outer
-    assert start(**settings).run(f"open({str(root / 'project/.venv/pip.conf')!r})").error == "FileNotFoundError"
+    assert (
+        start(**settings).run(f"open({str(root / 'project/.venv/pip.conf')!r})").error == "FileNotFoundError"
+    )
 
 
 def test_a_stale_snapshot_is_never_restored_not_even_from_the_pool(start, outer):
@@ -74,10 +76,14 @@ def test_a_stale_snapshot_is_never_restored_not_even_from_the_pool(start, outer)
 def test_a_kill_in_the_middle_of_a_build_and_a_damaged_snapshot_are_made_good(start, outer, sandbox_home):
     settings = outer[2] | {"env": {"PYTHONHASHSEED": "7"}}  # A snapshot of its own.
     known = set(sandbox_home.glob("snapshots/*"))
-    code = "from tests.kernels import *; import json; Kernel(manager_for(json.loads(sys.argv[1])), sys.argv[2])"
+    code = (
+        "from tests.kernels import *; import json; Kernel(manager_for(json.loads(sys.argv[1])), sys.argv[2])"
+    )
     argv = [sys.executable, "-c", code, json.dumps(settings), outer[0] / "project"]
     with subprocess.Popen(argv, cwd=ROOT, stderr=subprocess.PIPE, text=True) as jupyter:
-        (home,) = eventually(lambda: {each.parents[1] for each in sandbox_home.glob("snapshots/*/*/root")} - known)
+        (home,) = eventually(
+            lambda: {each.parents[1] for each in sandbox_home.glob("snapshots/*/*/root")} - known
+        )
         lock = str(home / "lock")
         wardens = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "sandbox-warden"]
         ours = [each for each in wardens if str(sandbox_home) in each.cmdline()]
@@ -92,12 +98,12 @@ def test_a_kill_in_the_middle_of_a_build_and_a_damaged_snapshot_are_made_good(st
 
 def test_pip_installs_into_scratch_space_and_can_shadow_a_loaded_package(start, project):
     tool = make_wheel(project, "tool", "1.0", {"tool.py": "def main(): print('ran')"}, "tool = tool:main")
-    newer = make_wheel(project, "decorator", "999", {"decorator.py": _with_version("decorator")})
-    kernel = start(preload=["decorator"])
+    newer = make_wheel(project, "six", "999", {"six.py": _with_version("six")})
+    kernel = start(preload=["six"])
     assert "Successfully installed" in kernel.run(f"%pip install --no-index {tool.name} {newer.name}").stdout
     assert kernel.run("import tool; tool.main()\n!tool").stdout.split() == ["ran", "ran"]
     kernel.restart()
-    assert kernel.value("import decorator, tool; decorator.__version__") == "999"
+    assert kernel.value("import six, tool; six.__version__") == "999"
     assert not list(Path(sys.prefix).glob("lib/*/site-packages/tool*.py"))
     assert start().run("import tool").error == "ModuleNotFoundError"
 
@@ -120,7 +126,10 @@ def test_the_project_is_the_repository_above_the_notebook_and_never_our_state(st
     (project / "notebooks").mkdir()
     (project / "data.csv").write_text("1")
     kernel = start(folder=project / "notebooks")
-    assert kernel.value("import os; os.getcwd(), open('../data.csv').read()") == (str(project / "notebooks"), "1")
+    assert kernel.value("import os; os.getcwd(), open('../data.csv').read()") == (
+        str(project / "notebooks"),
+        "1",
+    )
     with pytest.raises(SandboxError, match="state directory"):
         start(folder=sandbox_home)
 
@@ -129,7 +138,11 @@ def test_ps_kill_and_gc(start, sandbox_home):
     kernel = start(memory="1GiB")
     listed = [json.loads(line) for line in command("ps", "--json").stdout.splitlines()]
     (mine,) = [each for each in listed if each["id"] == kernel.id]
-    assert (mine["isolation"], mine["project"], mine["memory_limit"]) == ("gvisor", str(kernel.project), 1 << 30)
+    assert (mine["isolation"], mine["project"], mine["memory_limit"]) == (
+        "gvisor",
+        str(kernel.project),
+        1 << 30,
+    )
     assert mine["memory"] > 0 and 0 < mine["time_left"] < 24 * 3600
     assert "/1GiB" in command("ps").stdout
     cell = kernel.begin("import time; time.sleep(600)")
@@ -142,3 +155,22 @@ def test_ps_kill_and_gc(start, sandbox_home):
     (abandoned / "lock").touch()
     assert command("gc").returncode == 0 and not abandoned.exists()
     assert start().value("1") == 1
+
+
+def test_a_project_on_the_hosts_import_path_takes_no_module_that_the_host_would_load(start, outer):
+    root, _, settings = outer
+    kernel = start(folder=root / "by_path", **settings)
+    assert kernel.run("open('sitecustomize.py', 'w')").error == "PermissionError"
+    assert (
+        kernel.run("import os; os.mkdir('orjson'); open('orjson/__init__.py', 'w')").error
+        == "PermissionError"
+    )
+    assert kernel.run("open('results.csv', 'w'); open('orjson/inner.py', 'w')").error is None
+
+
+def test_a_secret_that_is_pasted_into_a_cell_stays_out_of_the_log(start):
+    secrets = {"TOKEN": {"env": "SOURCE", "hosts": ["api.example"]}}
+    kernel = start(environ={"SOURCE": "s3cret-value"}, secrets=secrets, allow_hosts="api.example")
+    kernel.value("!/bin/echo s3cret-value")
+    assert ["/bin/echo", "[secret]"] in [each["argv"] for each in kernel.records("exec")]
+    assert "s3cret" not in str(kernel.records())

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kernel_provisioner import audit
 from kernel_provisioner.errors import SandboxError
+from kernel_provisioner.state import state_home
 from tests.contract.test_limits import assert_stopped
 from tests.kernels import ROOT, command, eventually
 from tests.leftovers import Footprint, alive
@@ -28,12 +30,16 @@ time.sleep(600)
 
 
 def assert_closed(kernel_id):
-    eventually(lambda: "closed" in command("audit", "verify", kernel_id, "--json").stdout)
+    path = audit.log_path(state_home(), kernel_id)
+    eventually(lambda: b'"reason"' in path.read_bytes().splitlines()[-1])
+    eventually(lambda: '"intact"' in command("audit", "verify", kernel_id, "--json").stdout)
 
 
 def test_the_death_of_jupyter_ends_its_sandbox(sandbox_home, project):
     argv = [sys.executable, "-c", JUPYTER, project]
-    with subprocess.Popen(argv, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as jupyter:
+    with subprocess.Popen(
+        argv, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as jupyter:
         try:
             kernel_id = jupyter.stdout.readline().strip()
             footprint = Footprint.of(kernel_id, sandbox_home)
@@ -107,7 +113,9 @@ def test_an_enormous_message_is_dropped_in_bounded_memory(start, sandbox_home):
 def test_a_command_that_gvisor_cannot_describe_is_still_logged(kernel):
     kernel.value("import subprocess; _ = subprocess.call([b'/bin/true', b'\\xff'])")
     kernel.value("_ = subprocess.call(['/bin/true', *['x' * 100_000] * 8])")
-    assert [bool(each.get("unreadable") or each["argv"]) for each in kernel.records("exec")[-2:]] == [True] * 2
+    assert [bool(each.get("unreadable") or each["argv"]) for each in kernel.records("exec")[-2:]] == [
+        True
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,9 @@ def test_many_kernels_start_at_once_from_async_managers(sandbox_home, project):
         client = manager.client()
         client.start_channels()
         try:
-            reply = await client.execute("", user_expressions={"n": str(number)}, reply=True, timeout=PATIENCE)
+            reply = await client.execute(
+                "", user_expressions={"n": str(number)}, reply=True, timeout=PATIENCE
+            )
             return int(reply["content"]["user_expressions"]["n"]["data"]["text/plain"])
         finally:
             client.stop_channels()

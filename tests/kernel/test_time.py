@@ -15,7 +15,9 @@ SPIN = "while True: pass"
 
 def test_a_swallowed_interrupt_is_still_a_timeout_and_children_go_too(start):
     kernel = start(cell_timeout=3)
-    kernel.value("import subprocess, time; older = subprocess.Popen(['sleep', '600'], start_new_session=True)")
+    kernel.value(
+        "import subprocess, time; older = subprocess.Popen(['sleep', '600'], start_new_session=True)"
+    )
     result = kernel.run(
         "child = subprocess.Popen('trap \"\" INT; exec sleep 600', shell=True, start_new_session=True)\n"
         "try: time.sleep(600)\n"
@@ -38,7 +40,9 @@ def test_time_in_the_queue_and_at_input_does_not_count(start):
 
 def test_every_path_that_runs_code_is_timed(start):
     kernel = start(cell_timeout=2)
-    kernel.value(f"def spin(*_):\n    {SPIN}\nget_ipython().kernel.comm_manager.register_target('spin', spin)")
+    kernel.value(
+        f"def spin(*_):\n    {SPIN}\nget_ipython().kernel.comm_manager.register_target('spin', spin)"
+    )
     assert kernel.run("", user_expressions={"x": "spin()"}).error == "CellTimeout"
     comm = kernel.client.session.msg("comm_open", {"comm_id": "c", "target_name": "spin", "data": {}})
     kernel.client.shell_channel.send(comm)
@@ -46,7 +50,9 @@ def test_every_path_that_runs_code_is_timed(start):
     # A subshell is a thread, which no interrupt reaches.
     kernel.client.control_channel.send(kernel.client.session.msg("create_subshell_request", {}))
     message = kernel.client.session.msg("execute_request", {"code": "spin()"})
-    message["header"]["subshell_id"] = kernel.client.get_control_msg(timeout=PATIENCE)["content"]["subshell_id"]
+    message["header"]["subshell_id"] = kernel.client.get_control_msg(timeout=PATIENCE)["content"][
+        "subshell_id"
+    ]
     kernel.client.shell_channel.send(message)
     assert_stopped(kernel.result(message["msg_id"]), "CellTimeout", "lost")
 
@@ -70,7 +76,9 @@ def test_a_task_stops_the_cell_aborts_the_queue_and_ends_after_the_gap(start):
 
 def test_cpu_that_no_cell_accounts_for_is_charged_to_the_task(start):
     kernel = start(task_timeout=1)
-    kernel.run("import subprocess; subprocess.Popen('while :; do :; done', shell=True, start_new_session=True)")
+    kernel.run(
+        "import subprocess; subprocess.Popen('while :; do :; done', shell=True, start_new_session=True)"
+    )
     eventually(lambda: not kernel.manager.is_alive())
     assert tripped(kernel)[-1] == ("task_timeout", "destroyed")
     kernel.restart(now=True)
@@ -111,3 +119,17 @@ def test_output_past_the_limit_is_cut_and_the_cell_still_ends(start):
     assert result.of("error")[0]["ename"] == "ZeroDivisionError"
     assert kernel.run("print('again')").stdout == "again\n"
     assert tripped(kernel) == [("max_output", "cut")]
+
+
+def test_crashing_wins_neither_a_new_lifetime_nor_a_revoked_host(start):
+    kernel = start(lifetime=1000, allow_hosts=["data.example", "other.example"])
+    client.request({"op": "revoke", "id": kernel.id, "host": "data.example"})
+    left = kernel.status()["time_left"]
+    kernel.run("import os; os._exit(0)")
+    eventually(lambda: not kernel.manager.is_alive())
+    kernel.restart(now=True)
+    after_crash = kernel.status()
+    assert after_crash["time_left"] < left - 1 and after_crash["allow_hosts"] == ["other.example"]
+    began = time.monotonic()
+    kernel.restart()
+    assert kernel.status()["time_left"] > 1000 - (time.monotonic() - began)

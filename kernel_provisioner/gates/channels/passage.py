@@ -68,7 +68,7 @@ class Passage:
     async def inert(self, message: Message) -> list[GuestMessage]:
         """What clients get in the place of one message."""
         given = GuestMessage(message.type, message.content, message.metadata, message.buffers)
-        light = _LIGHT_TEXT if message.type in ("stream", "error", "execute_reply") else _LIGHT
+        light = _LIGHT_TEXT if message.type in ("stream", "error") else _LIGHT
         async with self._filtering:
             if message.size <= light:
                 result = self._filter.filter(given)

@@ -1,0 +1,26 @@
+"""Python code that the host runs without being asked to, and that a project may happen to hold."""
+
+import os
+import sys
+from pathlib import Path
+
+from ..images.host import Image, within
+from ..policy.patterns import literal
+from ..state import shipped
+
+# In a folder on sys.path, any of these may be loaded by a program that merely starts: as sitecustomize, as
+# an optional import of Jupyter's, or as an entry point.
+_IMPORTABLE = ("*.py", "*.pyc", "*.so", "__pycache__/", "*/__init__.*", "*.dist-info/", "*.egg-info/")
+
+
+def environments(image: Image) -> list[str]:
+    """The kernel's environment, Jupyter's, and this package, which may be an editable install."""
+    own = (sys.prefix, sys.base_prefix, Path(__file__).parent.parent, shipped("guest"), shipped("snapshots"))
+    return sorted({*image.prefixes, *map(os.path.realpath, own)})
+
+
+def patterns(image: Image, project: str | None) -> list[str]:
+    """Patterns to protect, for each folder of the project that an editable install has put on sys.path."""
+    folders = sorted({os.path.realpath(entry) for entry in (*image.on_path, *sys.path)})
+    inside = [Path(each).relative_to(project) for each in folders if project and within(each, [project])]
+    return [f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE]
