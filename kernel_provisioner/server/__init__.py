@@ -1,0 +1,57 @@
+"""The Jupyter server extension: the routes behind the Sandbox panel.
+
+A *standing* is what the host knows of one kernel: whether it is in a sandbox, and that sandbox's status.
+An *outline* is a log summed up by *group*, which is one cell or the stretch between two. A group's *rows*
+are its records, without those of the cell's own start and end.
+
+Invariants:
+
+- Nothing here asks a kernel anything. Every answer comes from Jupyter's manager, a warden or a log.
+- Every route needs a login and the authorizer's consent, and only POST changes anything.
+- The event loop never waits for a warden or a disk, and every answer has a bounded size.
+- Where no sandbox can run, only modules that import on any system are loaded.
+"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jupyter_server.serverapp import ServerApp
+
+_PREFIX = "jupyter-sandbox/v1"
+_MISSING = (
+    "The Sandbox panel is missing: jupyter-sandbox was installed from source without Node.js, or its build "
+    "failed. Sandboxed kernels work without it. To get it, install Node.js 20.19 or later with npm, and "
+    "install jupyter-sandbox again."
+)
+
+
+def missing_panel() -> str | None:
+    """What to tell the user if JupyterLab will not find the panel."""
+    from jupyter_core.paths import jupyter_path
+
+    found = (
+        Path(folder, "jupyter-sandbox/package.json").is_file() for folder in jupyter_path("labextensions")
+    )
+    return None if any(found) else _MISSING
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": __name__}]
+
+
+def _load_jupyter_server_extension(app: "ServerApp") -> None:
+    from jupyter_server.utils import url_path_join
+
+    if app.gateway_config.gateway_enabled or sys.platform != "linux":
+        from .elsewhere import ROUTES as routes
+    else:
+        from . import changes, kernels, logs
+
+        routes = [*kernels.ROUTES, *logs.ROUTES, *changes.ROUTES]
+    base = app.web_app.settings["base_url"]
+    handlers = [(url_path_join(base, _PREFIX, path), route) for path, route in routes]
+    app.web_app.add_handlers(".*$", handlers)  # type: ignore[no-untyped-call]
+    if text := missing_panel():
+        app.log.warning(text)

@@ -1,0 +1,87 @@
+"""The routes for what a kernel changed in the project: the diff, and taking it back."""
+
+from dataclasses import asdict
+
+from msgspec import Struct
+
+from ..gates.files import undo
+from ..state import state_home
+from ..undoing import store_of, take_back
+from .logs import reader_for
+from .route import ID, Answer, Count, Ordinal, Refusal, Route, Routes, in_thread
+
+_PAGE = 50  # Changes in one answer,
+_PAGE_TEXT = 500_000  # or fewer, once their diffs have this many characters.
+
+
+class Changes(Route):
+    resource = "contents"
+
+    class Query(Struct):
+        cell: Ordinal = 1
+        only: bool = False
+        offset: Count = 0
+
+    async def look(self, *path: str) -> Answer:
+        return await in_thread(self._page, path[0], self.query(self.Query))
+
+    @staticmethod
+    def _page(kernel_id: str, query: Query) -> Answer:
+        reader_for(kernel_id)
+        store = store_of(state_home(), kernel_id)
+        changes = undo.changes(store, query.cell, query.only)
+        page, text = [], 0
+        for change in changes[query.offset : query.offset + _PAGE]:
+            moved = (change.moved_to and not change.after) or (change.moved_from and not change.before)
+            diff = "" if moved else undo.text_diff(change)
+            page.append(change.to_json() | {"diff": diff, "cells": change.cells[-_PAGE:]})
+            if (text := text + len(diff)) >= _PAGE_TEXT:
+                break
+        return {
+            "changes": page,
+            "total": len(changes),
+            "by_later_cells": sum(max(each.cells, default=0) > query.cell for each in changes),
+            "gaps": undo.gaps(store, query.cell, query.only)[:_PAGE],
+        }
+
+
+class Undo(Route):
+    resource = "contents"
+
+    class Body(Struct, forbid_unknown_fields=True):
+        cell: Ordinal | None = None
+        redo: bool = False
+        force: bool = False
+
+    async def act(self, *path: str) -> Answer:
+        body = self.body(self.Body)
+        if body.redo == (body.cell is not None):
+            raise Refusal(400, "Give either the cell to go back before, or redo.")
+        return await in_thread(self._take_back, path[0], body)
+
+    @staticmethod
+    def _take_back(kernel_id: str, body: Body) -> Answer:
+        reader_for(kernel_id)
+        warnings: list[str] = []
+        try:
+            result = take_back(
+                state_home(),
+                kernel_id,
+                body.cell or 1,
+                redo=body.redo,
+                force=body.force,
+                warn=warnings.append,
+            )
+        except undo.Conflict as conflict:
+            found = conflict.conflicts
+            listed = [asdict(each) for each in found[:_PAGE]]
+            raise Refusal(409, str(conflict), conflicts=listed, total=len(found)) from None
+        return {
+            "restored": len(result.restored),
+            "left": [{"path": each.path, "reason": each.unrestorable} for each in result.left[:_PAGE]],
+            "left_total": len(result.left),
+            "warnings": result.gaps[:_PAGE] + warnings,
+        }
+
+
+ROUTES: Routes = [(f"logs/{ID}/changes", Changes), (f"logs/{ID}/undo", Undo)]

@@ -1,0 +1,38 @@
+"""The routes of a server that runs no sandbox itself: one behind a gateway, or on another system."""
+
+from urllib.parse import urlsplit
+
+from jupyter_core.utils import ensure_async
+from jupyter_server.gateway.gateway_client import GatewayClient
+
+from .route import ID, Answer, Refusal, Route, Routes
+
+
+def _gateway() -> str | None:
+    """The gateway's host and port. The rest of its URL may hold a password."""
+    client = GatewayClient.instance()
+    return urlsplit(client.url or "").netloc.rpartition("@")[2] if client.gateway_enabled else None
+
+
+class Standing(Route):
+    async def look(self, *path: str) -> Answer:
+        (kernel_id,) = path
+        if kernel_id not in self.kernel_manager:
+            return {"kind": "unknown"}
+        if not (gateway := _gateway()):
+            return {"kind": "plain"}
+        name = self.kernel_manager.get_kernel(kernel_id).kernel_name
+        specs = await ensure_async(self.kernel_spec_manager.get_all_specs())
+        metadata = specs.get(name, {}).get("spec", {}).get("metadata", {})
+        listed = metadata.get("kernel_provisioner", {}).get("provisioner_name") == "sandbox-provisioner"
+        return {"kind": "remote", "gateway": gateway, "listed_as_sandboxed": listed}
+
+
+class Logs(Route):
+    async def look(self, *path: str) -> Answer:
+        if gateway := _gateway():
+            raise Refusal(409, f"The audit logs are on the machine of the kernel gateway, {gateway}.")
+        raise Refusal(409, "Sandboxed kernels need Linux, so this server has no audit logs.")
+
+
+ROUTES: Routes = [(f"kernels/{ID}", Standing), ("logs", Logs)]

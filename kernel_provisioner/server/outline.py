@@ -1,0 +1,122 @@
+"""A log summed up by group, so that a browser can show any part of it without holding it all. No I/O."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..audit import Filter, Record
+
+#: Rows in a page. A group notes where each of its pages starts.
+PAGE = 100
+_TITLE = 200  # Characters of a cell's code.
+_MAX_NAMES = 200_000  # Files told apart in one group. Past that, a file may count more than once.
+_OPEN_GROUPS = 16  # Groups that remember their files. Only cells that run at once can still gain any.
+
+
+def is_row(record: Record) -> bool:
+    """False for the records of a cell's own start and end, which its group stands for."""
+    if record["type"] != "cell" or record["cell"] is None:
+        return True
+    return record.get("event") == "start" and record.get("kind") != "execute"
+
+
+@dataclass
+class Group:
+    """``counts`` covers all of its records. ``rows`` and ``pages`` cover those that pass the filter."""
+
+    first: int
+    cell: int | None
+    time: str
+    last: int = 0
+    start: int | None = None  # The record that has the cell's code.
+    title: str = ""
+    cell_id: str | None = None
+    outcome: str | None = None
+    duration: float | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    rows: int = 0
+    pages: list[int] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"counts": dict(self.counts), "pages": list(self.pages)}
+
+
+class Outline:
+    """Takes a log's records in order."""
+
+    def __init__(self, where: Filter) -> None:
+        self.seq = 0
+        self.head: object = None
+        self._where = where
+        self._cells: dict[int, Group] = {}
+        self._between: Group | None = None
+        self._matched: dict[int, Group] = {}  # By first record. The one that changed last comes last.
+        self._files: dict[int, set[int]] = {}
+
+    def add(self, record: Record) -> None:
+        group = self._group_of(record)
+        self.seq, self.head, group.last = record["seq"], record.get("hash"), record["seq"]
+        row, matches = is_row(record), self._where.matches(record)
+        if row:
+            self._count(group, record)
+        elif record.get("event") == "start":
+            group.start, group.title = record["seq"], str(record.get("code", "")).strip()[:_TITLE]
+            group.cell_id = _typed(record.get("cell_id"), str)
+        elif record.get("event") == "end":
+            group.outcome = _typed(record.get("outcome"), str)
+            group.duration = _typed(record.get("duration"), int | float)
+        if row and matches:
+            if group.rows % PAGE == 0:
+                group.pages.append(record["seq"])
+            group.rows += 1
+        if self._matched.pop(group.first, None) or matches:
+            self._matched[group.first] = group
+
+    def since(self, seq: int) -> list[dict[str, Any]]:
+        """Each matching group that has changed after record ``seq``. Whole, so a repeat is harmless."""
+        changed = []
+        for group in reversed(self._matched.values()):
+            if group.last <= seq:
+                break
+            changed.append(group.to_json())
+        return changed[::-1]
+
+    def _group_of(self, record: Record) -> Group:
+        cell = record["cell"]
+        group = self._between if cell is None else self._cells.get(cell)
+        if group is None:
+            group = Group(record["seq"], cell, record["time"][:40])
+            self._files[group.first] = set()
+            if len(self._files) > _OPEN_GROUPS:
+                del self._files[next(iter(self._files))]
+        if cell is not None:
+            self._cells[cell] = group
+        self._between = group if cell is None else None
+        return group
+
+    def _count(self, group: Group, record: Record) -> None:
+        kind = record["type"]
+        if record.get("verdict") == "denied":
+            group.counts["blocked"] += 1
+        elif kind == "file" and record.get("area") == "project":
+            seen, name = self._files.get(group.first, set()), hash(str(record.get("path")))
+            if name not in seen:
+                group.counts["files"] += 1
+            if len(seen) < _MAX_NAMES:
+                seen.add(name)
+                if record.get("op") == "rename":  # Still the same file.
+                    seen.add(hash(str(record.get("to"))))
+        elif kind == "net" and record.get("op") == "connect" and record.get("state") == "open":
+            group.counts["connections"] += 1
+        elif kind in _COUNTED:
+            group.counts[_COUNTED[kind]] += 1
+        elif kind == "sandbox" and record.get("event") in ("start", "end"):
+            group.title = str(record["event"])
+
+
+_COUNTED = {"exec": "commands", "limit": "limits", "output": "withheld"}
+
+
+def _typed(value: object, kind: Any) -> Any:
+    """A log that was tampered with may hold anything."""
+    return value if isinstance(value, kind) else None
