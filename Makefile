@@ -10,7 +10,7 @@ install: .venv/installed
 	$(PYTHON) -c 'import ensurepip' || .ci/install-packages base
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt uv
-	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
+	JUPYTER_SANDBOX_PANEL=skip $(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
 		--requirements requirements-dev.txt --editable .
 	touch $@
 
@@ -62,5 +62,27 @@ test-microvm: install
 	touch $@
 
 .PHONY: test-browser
-test-browser: .venv/browser
+test-browser: .venv/browser panel
 	$(BIN)/pytest tests/browser
+
+PANEL := .venv/share/jupyter/labextensions/jupyter-sandbox
+NODE_MODULES := labextension/node_modules/.package-lock.json
+
+# `make install` leaves the panel out, because it needs Node.js and a minute.
+.PHONY: panel lint-panel
+ifeq ($(shell command -v npm),)
+panel: install
+	@echo "The Sandbox panel is missing: it needs Node.js 20.19 or later, with npm. The kernel works without it."
+else
+panel: install $(PANEL)/package.json
+endif
+
+$(NODE_MODULES): labextension/package-lock.json
+	cd labextension && npm ci --loglevel error
+
+$(PANEL)/package.json: $(NODE_MODULES) $(shell find $(addprefix labextension/,src style schema *.json) -type f) | install
+	cd labextension && npm run --silent build
+	rm -rf $(PANEL) && mkdir -p $(dir $(PANEL)) && cp -R labextension/dist $(PANEL)
+
+lint-panel: $(NODE_MODULES)
+	cd labextension && npm run --silent lint

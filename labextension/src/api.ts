@@ -1,0 +1,238 @@
+/** The server extension's routes, typed. docs/panel.md describes them. */
+
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+
+export interface Status {
+  state: 'idle' | 'busy';
+  isolation: string;
+  profile: string;
+  project: string | null;
+  project_mode: 'rw' | 'ro' | 'none';
+  memory: number;
+  memory_limit: number | null;
+  cpu: number;
+  cpu_limit: number | null;
+  disk: number;
+  disk_limit: number | null;
+  time_left: number | null;
+  task_left: number | null;
+  cell_left: number | null;
+  allow_hosts: string[];
+  weaker: string[];
+}
+
+export type Standing =
+  | { kind: 'running'; status: Status }
+  | { kind: 'stopped'; reason: string | null }
+  | { kind: 'remote'; gateway: string; listed_as_sandboxed: boolean }
+  | { kind: 'plain' }
+  | { kind: 'unknown' };
+
+/** Beyond these, a record's fields depend on its type, and may hold whatever the guest chose. */
+export interface AuditRecord {
+  seq: number;
+  time: string;
+  type: string;
+  cell: number | null;
+  source: string;
+  [field: string]: unknown;
+}
+
+export type Counts = Partial<
+  Record<'files' | 'commands' | 'connections' | 'blocked' | 'limits' | 'withheld', number>
+>;
+
+/** One cell, or the stretch between two. `pages` has the first record of each page of its rows. */
+export interface Group {
+  first: number;
+  last: number;
+  /** The record that has the cell's code. */
+  start: number | null;
+  cell: number | null;
+  time: string;
+  title: string;
+  cell_id: string | null;
+  outcome: string | null;
+  duration: number | null;
+  counts: Counts;
+  rows: number;
+  pages: number[];
+}
+export const PAGE = 100;
+
+export interface Filter {
+  type?: string;
+  verdict?: 'denied';
+  text?: string;
+}
+
+export interface Log {
+  id: string;
+  state: 'live' | 'closed' | 'crashed' | 'damaged';
+  started: string | null;
+  cells: number;
+  isolation: string | null;
+  project: string | null;
+  notebook: string | null;
+  /** The notebook as this server's file browser names it, if it has it. */
+  contents_path: string | null;
+}
+
+export interface Verdict {
+  status: 'intact' | 'crashed' | 'unproven' | 'tampered';
+  text: string;
+  records: number;
+  head: string | null;
+  notes: string[];
+}
+
+export interface Change {
+  path: string;
+  kind: 'added' | 'deleted' | 'modified' | 'mode';
+  before: Entry | null;
+  after: Entry | null;
+  moved_from: string | null;
+  moved_to: string | null;
+  outside: boolean;
+  unrestorable: string | null;
+  diff: string;
+}
+
+export interface Entry {
+  kind: 'file' | 'folder' | 'link' | 'special';
+  mode: number;
+  target: string | null;
+}
+
+export interface Changes {
+  changes: Change[];
+  total: number;
+  by_later_cells: number;
+  gaps: string[];
+}
+
+export interface Problem {
+  path: string;
+  reason: string;
+}
+
+export interface Undone {
+  restored: number;
+  left: Problem[];
+  left_total: number;
+  warnings: string[];
+}
+
+export type Clock = 'cell_timeout' | 'task_timeout' | 'lifetime';
+export type UndoTarget = { cell: number } | { redo: true };
+
+export class Refusal extends Error {
+  constructor(
+    readonly status: number,
+    readonly answer: { message: string; conflicts?: Problem[]; total?: number },
+  ) {
+    super(answer.message);
+  }
+}
+
+/** Milliseconds for a request that is polled. One that is lost with a connection must not hold up the next. */
+const POLL_PATIENCE = 45_000;
+
+type Query = Record<string, string | number | boolean | null | undefined>;
+
+export class Api {
+  constructor(private readonly settings: ServerConnection.ISettings) {}
+
+  standing(id: string): Promise<Standing> {
+    return this.poll(['kernels', id]);
+  }
+
+  allow(id: string, host: string, always: boolean): Promise<{ saved_in: string | null }> {
+    return this.post(['kernels', id, 'allow'], { host, always });
+  }
+
+  revoke(id: string, host: string): Promise<unknown> {
+    return this.post(['kernels', id, 'revoke'], { host });
+  }
+
+  extend(id: string, setting: Clock, seconds: number): Promise<unknown> {
+    return this.post(['kernels', id, 'extend'], { setting, seconds });
+  }
+
+  stop(id: string): Promise<unknown> {
+    return this.post(['kernels', id, 'stop'], {});
+  }
+
+  logs(): Promise<{ logs: Log[]; more: boolean }> {
+    return this.get(['logs']);
+  }
+
+  groups(
+    id: string,
+    filter: Filter,
+    after: number,
+  ): Promise<{ groups: Group[]; seq: number; more: boolean }> {
+    return this.poll(['logs', id, 'groups'], { ...filter, after });
+  }
+
+  rows(id: string, query: Filter & Query): Promise<{ rows: AuditRecord[] }> {
+    return this.poll(['logs', id, 'rows'], query);
+  }
+
+  record(id: string, seq: number): Promise<AuditRecord> {
+    return this.get(['logs', id, 'records', String(seq)]);
+  }
+
+  verify(id: string): Promise<Verdict> {
+    return this.get(['logs', id, 'verify']);
+  }
+
+  async exported(id: string): Promise<Blob> {
+    return (await this.request(['logs', id, 'export'], {}, {})).blob();
+  }
+
+  changes(id: string, cell: number, only: boolean, offset: number): Promise<Changes> {
+    return this.get(['logs', id, 'changes'], { cell, only, offset });
+  }
+
+  undo(id: string, target: UndoTarget, force: boolean): Promise<Undone> {
+    return this.post(['logs', id, 'undo'], { ...target, force });
+  }
+
+  private async get<T>(path: string[], query: Query = {}, init: RequestInit = {}): Promise<T> {
+    return (await this.request(path, query, init)).json();
+  }
+
+  private poll<T>(path: string[], query: Query = {}): Promise<T> {
+    return this.get(path, query, { signal: AbortSignal.timeout(POLL_PATIENCE) });
+  }
+
+  private post<T>(path: string[], body: object): Promise<T> {
+    return this.get(path, {}, { method: 'POST', body: JSON.stringify(body) });
+  }
+
+  private async request(path: string[], query: Query, init: RequestInit): Promise<Response> {
+    const given = Object.entries(query).filter(([, value]) => (value ?? '') !== '');
+    const search = new URLSearchParams(given.map(([name, value]) => [name, String(value)])).toString();
+    const url = URLExt.join(this.settings.baseUrl, 'jupyter-sandbox/v1', ...path.map(encodeURIComponent));
+    let response: Response;
+    try {
+      response = await ServerConnection.makeRequest(search ? `${url}?${search}` : url, init, this.settings);
+    } catch {
+      throw new Error('The Jupyter server does not answer.');
+    }
+    if (response.ok) {
+      return response;
+    }
+    const answer = await response.json().catch(() => null);
+    if (typeof answer?.message === 'string') {
+      throw new Refusal(response.status, answer);
+    }
+    throw new Error(
+      response.status === 404
+        ? 'The Jupyter server has not loaded jupyter-sandbox. Restart it, and see `jupyter server extension list`.'
+        : `The Jupyter server answered with status ${response.status}.`,
+    );
+  }
+}

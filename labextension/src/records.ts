@@ -1,0 +1,152 @@
+/** What a record or a group says, in a few words. All that is returned is inert. */
+
+import type { AuditRecord, Counts, Group } from './api';
+import { counted, duration, inert, isolationName, size } from './text';
+
+export type Tone = 'plain' | 'quiet' | 'warning' | 'denied';
+
+export interface Line {
+  verb: string;
+  subject: string;
+  note: string;
+  tone: Tone;
+}
+
+function words(...values: unknown[]): string {
+  return values
+    .filter(value => (value ?? '') !== '')
+    .map(value => inert(value))
+    .join(' ');
+}
+
+/** Quoted as a shell would need it, so that one argument cannot pass for two. */
+function command(argv: unknown): string {
+  const quoted = (word: string) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replace(/'/g, `'\\''`)}'`;
+  return Array.isArray(argv) ? argv.map(word => quoted(inert(word))).join(' ') : '';
+}
+
+function destination({ host, port }: AuditRecord): string {
+  const name = words(host);
+  return typeof port === 'number' ? `${name.includes(':') ? `[${name}]` : name}:${port}` : name;
+}
+
+function network(record: AuditRecord): Partial<Line> {
+  const { op, state, sent, received, error } = record;
+  const failed = error && record.verdict !== 'denied';
+  const outcome = failed ? ({ note: 'failed', tone: 'warning' } as const) : {};
+  if (op === 'request') {
+    const subject = words(record.host) + words(record.path);
+    return { verb: words(record.method), subject, note: words(record.status), ...outcome };
+  }
+  const moved = Number(sent ?? 0) + Number(received ?? 0);
+  const later = record.verdict === 'allowed' && !failed && (state === 'running' || state === 'closed');
+  return {
+    verb: later ? (state === 'closed' ? 'close' : 'transfer') : words(op),
+    subject: destination(record),
+    note: moved ? size(moved) : '',
+    tone: later || op === 'lookup' ? 'quiet' : 'plain',
+    ...outcome,
+  };
+}
+
+function particulars(record: AuditRecord): Partial<Line> {
+  switch (record.type) {
+    case 'exec':
+      return { verb: 'run', subject: command(record.argv) || words(record.path) };
+    case 'file':
+      return {
+        verb: words(record.op),
+        subject: words(record.path, record.to && '→', record.to),
+        note: typeof record.bytes === 'number' ? size(record.bytes) : '',
+        tone: record.area === 'scratch' ? 'quiet' : 'plain',
+      };
+    case 'net':
+      return network(record);
+    case 'limit':
+      return { verb: 'limit', subject: words(record.limit), note: words(record.action), tone: 'warning' };
+    case 'output':
+      return { verb: 'withheld', subject: words(record.withheld), tone: 'warning' };
+    case 'policy':
+      return { verb: words(record.action), subject: words(record.host ?? record.detail) };
+    case 'sandbox':
+      return {
+        verb: words(record.event),
+        subject: record.event === 'start' ? isolationName(String(record.isolation)) : words(record.reason),
+      };
+    case 'cell':
+      return {
+        verb: words(record.kind ?? record.event),
+        subject: words(record.code || record.outcome),
+        tone: 'quiet',
+      };
+    default:
+      return {};
+  }
+}
+
+export function lineOf(record: AuditRecord): Line {
+  const line: Line = {
+    verb: words(record.type),
+    subject: '',
+    note: '',
+    tone: 'plain',
+    ...particulars(record),
+  };
+  return record.verdict === 'denied' ? { ...line, note: 'blocked', tone: 'denied' } : line;
+}
+
+/**
+ * The rule that would let a blocked attempt through. The guest chose the name, so nothing but one plain
+ * host is ever proposed: no wildcard, range or preset of its choosing.
+ */
+export function ruleFor(record: AuditRecord): string | null {
+  const { host, port } = record;
+  if (record.type !== 'net' || record.verdict !== 'denied' || record.rule !== 'default' || record.protocol) {
+    return null;
+  }
+  if (typeof host !== 'string' || !/^([a-z0-9_-]+(\.[a-z0-9_-]+)*|[0-9a-f:]+)$/i.test(host)) {
+    return null;
+  }
+  if (host === 'pip.test') {
+    return '@pip'; // Downloads only, where the host itself would also take uploads.
+  }
+  return destination({ ...record, port: port === 80 || port === 443 ? null : port });
+}
+
+/** "3 files", "1 blocked": what a group did. */
+export function tally(counts: Counts): { text: string; tone: Tone }[] {
+  const kinds: [number | undefined, Tone, string, string?][] = [
+    [counts.files, 'plain', 'file'],
+    [counts.commands, 'plain', 'command'],
+    [counts.connections, 'plain', 'connection'],
+    [counts.blocked, 'denied', 'blocked', 'blocked'],
+    [counts.limits, 'warning', 'limit reached', 'limits reached'],
+    [counts.withheld, 'warning', 'output withheld', 'outputs withheld'],
+  ];
+  return kinds.flatMap(([count, tone, one, many]) =>
+    count ? [{ text: counted(count, one, many), tone }] : [],
+  );
+}
+
+export function headingOf(group: Group): string {
+  if (group.cell !== null) {
+    return `Cell ${group.cell}`;
+  }
+  return group.title === 'start'
+    ? 'Sandbox started'
+    : group.title === 'end'
+      ? 'Sandbox ended'
+      : 'Between cells';
+}
+
+/** How a cell ended, or that it has not. */
+export function outcomeOf(group: Group, running: boolean): string {
+  if (group.cell === null) {
+    return '';
+  }
+  if (group.outcome === null) {
+    return running ? 'running' : 'unfinished';
+  }
+  return group.outcome === 'ok' ? duration(group.duration ?? 0) : inert(group.outcome);
+}

@@ -1,0 +1,57 @@
+/** A kernel's standing in a word and a sentence, for the toolbar and the panel alike. */
+
+import type { LabIcon } from '@jupyterlab/ui-components';
+
+import { hollowShieldIcon, noShieldIcon, shieldIcon } from './icons';
+import type { Kernel } from './kernel';
+import { inert, isolationName } from './text';
+
+export interface Summary {
+  /** `safe` only while a warden on this host vouches for the kernel. */
+  tone: 'safe' | 'exposed' | 'neutral';
+  icon: LabIcon;
+  label: string;
+  text: string;
+}
+
+export function summaryOf(kernel: Kernel): Summary {
+  const neutral = { tone: 'neutral', icon: hollowShieldIcon } as const;
+  const exposed = { tone: 'exposed', icon: noShieldIcon, label: 'Not sandboxed' } as const;
+  const { standing, error } = kernel;
+  switch (standing?.kind) {
+    case 'running': {
+      const { isolation } = standing.status;
+      const where = isolation === 'gvisor' ? 'gVisor' : `a ${isolationName(isolation)}`;
+      return { tone: 'safe', icon: shieldIcon, label: 'Sandboxed', text: `This kernel runs in ${where}.` };
+    }
+    case 'plain':
+      return {
+        ...exposed,
+        text: 'This kernel is not in a sandbox of this server. Its code may reach your files, credentials and network.',
+      };
+    case 'remote': {
+      const where = `This kernel runs behind the gateway at ${inert(standing.gateway)}`;
+      return standing.listed_as_sandboxed
+        ? {
+            ...neutral,
+            label: 'Remote sandbox',
+            text: `${where}, which lists it as sandboxed. This server cannot check that.`,
+          }
+        : { ...exposed, text: `${where}, which does not list it as sandboxed.` };
+    }
+    case 'stopped':
+      return standing.reason === 'lifetime'
+        ? {
+            ...neutral,
+            label: 'Sandbox expired',
+            text: 'It reached its lifetime. Restart the kernel to go on.',
+          }
+        : { ...neutral, label: 'Sandbox stopped', text: 'No sandbox is running for this kernel.' };
+    default:
+      return error
+        ? { ...neutral, label: 'Sandbox unknown', text: error }
+        : standing
+          ? { ...neutral, label: 'Sandbox unknown', text: 'The server does not know how this kernel runs.' }
+          : { ...neutral, label: 'Checking…', text: 'Asking the server how this kernel runs.' };
+  }
+}

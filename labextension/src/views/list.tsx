@@ -1,0 +1,245 @@
+/** The trail as a tree of cells and their rows. Only what is in view is rendered or fetched. */
+
+import { caretDownIcon, caretRightIcon, fileIcon, LabIcon } from '@jupyterlab/ui-components';
+import React, { useEffect, useLayoutEffect, useRef, useState } from 'react';
+
+import * as actions from '../actions';
+import type { AuditRecord } from '../api';
+import type { Focus } from '../focus';
+import { blockedIcon, commandIcon, eventIcon, networkIcon, warningIcon } from '../icons';
+import type { Kernel } from '../kernel';
+import { Item, MAX_ROWS, Place } from '../layout';
+import { headingOf, lineOf, outcomeOf, ruleFor, tally } from '../records';
+import { clock, counted, inert } from '../text';
+import type { Trail } from '../trail';
+import type { Shell } from './panel';
+import { Tally } from './parts';
+
+const OVERSCAN = 200; // Pixels rendered beyond each edge.
+const SCROLL_PAUSE = 40; // Milliseconds. Rows that are only scrolled past are not fetched.
+const ICONS = new Map<string, LabIcon>([
+  ['file', fileIcon],
+  ['exec', commandIcon],
+  ['net', networkIcon],
+  ['limit', warningIcon],
+  ['output', warningIcon],
+]);
+
+const idOf = (place: Place) => `jp-sandbox-item-${place.first}-${place.row + 1}`;
+
+/** The rule to offer for a blocked record: none once it is allowed, or when nothing runs to allow it for. */
+export function offerFor(kernel: Kernel, record: AuditRecord | undefined): string | null {
+  const rule = record ? ruleFor(record) : null;
+  return rule && kernel.status && !kernel.status.allow_hosts.includes(rule) ? rule : null;
+}
+
+function Heading(props: { item: Item; running: boolean; toggle: () => void }): React.JSX.Element {
+  const { group, open } = props.item;
+  const caret = open ? caretDownIcon : caretRightIcon;
+  const failed = group.outcome !== null && group.outcome !== 'ok';
+  const toggle = (event: React.MouseEvent) => {
+    event.stopPropagation();
+    props.toggle();
+  };
+  return (
+    <>
+      <span className="jp-Sandbox-caret" onClick={toggle}>
+        {group.rows > 0 && <caret.react tag="span" className="jp-Sandbox-icon" />}
+      </span>
+      <span className="jp-Sandbox-title">
+        <strong>{headingOf(group)}</strong>
+        {group.cell !== null && <code>{inert(group.title.replace(/\s*\n\s*/g, ' ⏎ '))}</code>}
+      </span>
+      <span className="jp-Sandbox-summary">
+        <span className="jp-Sandbox-fill">
+          {tally(group.counts).length ? (
+            <Tally counts={group.counts} />
+          ) : group.rows > 0 ? (
+            counted(group.rows, 'record')
+          ) : (
+            clock(group.time)
+          )}
+          {group.rows > MAX_ROWS && ' (search to see all)'}
+        </span>
+        <span data-tone={failed ? 'warning' : 'quiet'}>
+          {group.cell === null ? clock(group.time) : outcomeOf(group, props.running)}
+        </span>
+      </span>
+    </>
+  );
+}
+
+function Row({ record, kernel }: { record: AuditRecord; kernel: Kernel }): React.JSX.Element {
+  const { verb, subject, note, tone } = lineOf(record);
+  const icon = tone === 'denied' ? blockedIcon : (ICONS.get(record.type) ?? eventIcon);
+  const rule = offerFor(kernel, record);
+  const allow = (event: React.MouseEvent) => {
+    event.stopPropagation();
+    void actions.allow(kernel, rule ?? '');
+  };
+  return (
+    <>
+      <icon.react tag="span" className="jp-Sandbox-icon" />
+      <span className="jp-Sandbox-verb">{verb}</span>
+      <bdi className="jp-Sandbox-fill" title={subject}>
+        {subject}
+      </bdi>
+      {rule ? (
+        <button
+          className="jp-Sandbox-link"
+          tabIndex={-1}
+          aria-label={`Blocked. Allow ${rule}`}
+          onClick={allow}
+        >
+          Allow…
+        </button>
+      ) : (
+        <span className="jp-Sandbox-note">{note}</span>
+      )}
+    </>
+  );
+}
+
+export function List(props: { focus: Focus; kernel: Kernel; trail: Trail; shell: Shell }): React.JSX.Element {
+  const { focus, kernel, trail, shell } = props;
+  const { layout } = focus;
+  const node = useRef<HTMLDivElement>(null);
+  const anchor = useRef<(Place & { offset: number }) | null>(null);
+  const [view, setView] = useState({ top: 0, height: 0 });
+  const selected = focus.selected && layout.find(focus.selected);
+  const items = layout.between(view.top - OVERSCAN, view.top + view.height + OVERSCAN);
+
+  function measure(): void {
+    const { scrollTop: top = 0, clientHeight: height = 0 } = node.current ?? {};
+    const item = top > 0 ? focus.layout.at(top) : null;
+    anchor.current = item && { first: item.first, row: item.row, offset: top - item.top };
+    setView(old => (old.top === top && old.height === height ? old : { top, height }));
+  }
+
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(measure);
+    observer.observe(node.current as Element);
+    return () => observer.disconnect();
+  }, []);
+
+  // New cells arrive at the top. Someone who has scrolled down keeps their place.
+  useLayoutEffect(() => {
+    const item = anchor.current && layout.find(anchor.current);
+    if (node.current && anchor.current && item) {
+      node.current.scrollTop = item.top + (item.row === anchor.current.row ? anchor.current.offset : 0);
+    }
+    measure();
+  }, [layout]);
+
+  useLayoutEffect(() => {
+    if (node.current && selected) {
+      const { scrollTop, clientHeight } = node.current;
+      node.current.scrollTop = Math.min(
+        selected.top,
+        Math.max(scrollTop, selected.top + selected.height - clientHeight),
+      );
+      measure();
+    }
+  }, [focus.selected, view.height]);
+
+  useEffect(() => {
+    const missing = [...items, ...(selected ? [selected] : [])].filter(
+      item => item.row >= 0 && !trail.row(item.group, item.row),
+    );
+    const timer = setTimeout(
+      () => missing.forEach(item => void trail.need(item.group, item.row)),
+      SCROLL_PAUSE,
+    );
+    return () => clearTimeout(timer);
+  });
+
+  function choose(item: Item): void {
+    focus.select(item);
+    if (item.row < 0 && item.group.cell_id && !focus.picked) {
+      focus.notebook?.goTo(item.group.cell_id);
+    }
+  }
+
+  function enter(item: Item): void {
+    const rule = offerFor(kernel, item.row < 0 ? undefined : trail.row(item.group, item.row));
+    if (rule) {
+      void actions.allow(kernel, rule);
+    } else if (item.group.cell_id) {
+      shell.goTo(item.group.cell_id);
+    }
+  }
+
+  function onKeyDown(event: React.KeyboardEvent): void {
+    const move = (y: number) => focus.select(layout.at(selected ? y : view.top));
+    const [top, bottom] = selected ? [selected.top, selected.top + selected.height] : [0, 0];
+    const keys: Record<string, () => unknown> = {
+      ArrowDown: () => move(bottom),
+      ArrowUp: () => move(top - 1),
+      PageDown: () => move(top + view.height),
+      PageUp: () => move(top - view.height),
+      Home: () => focus.select(layout.at(0)),
+      End: () => focus.select(layout.at(layout.height)),
+      ArrowRight: () => selected && focus.setOpen(selected.group, true),
+      ArrowLeft: () =>
+        selected &&
+        (selected.row < 0 ? focus.setOpen(selected.group, false) : focus.select({ ...selected, row: -1 })),
+      Enter: () => selected && enter(selected),
+      Escape: () => focus.select(null),
+    };
+    const act = event.altKey || event.ctrlKey || event.metaKey ? undefined : keys[event.key];
+    if (act) {
+      event.preventDefault();
+      event.stopPropagation();
+      act();
+    }
+  }
+
+  return (
+    <div
+      ref={node}
+      className="jp-Sandbox-list"
+      role="tree"
+      tabIndex={0}
+      aria-label="Cells and what they did, newest cell first"
+      aria-activedescendant={selected ? idOf(selected) : undefined}
+      onScroll={measure}
+      onKeyDown={onKeyDown}
+    >
+      <div role="none" style={{ height: layout.height }}>
+        {items.map(item => {
+          const { group, row, open, top, height } = item;
+          const record = row < 0 ? undefined : trail.row(group, row);
+          return (
+            <div
+              key={idOf(item)}
+              id={idOf(item)}
+              role="treeitem"
+              className={row < 0 ? 'jp-Sandbox-heading' : 'jp-Sandbox-row'}
+              style={{ top, height }}
+              aria-level={row < 0 ? 1 : 2}
+              aria-expanded={row < 0 && group.rows > 0 ? open : undefined}
+              aria-posinset={row < 0 ? undefined : row + 1}
+              aria-setsize={row < 0 ? undefined : group.rows}
+              aria-selected={selected?.top === top}
+              data-seq={record?.seq}
+              data-tone={record && lineOf(record).tone}
+              onClick={() => choose(item)}
+              onDoubleClick={() =>
+                row < 0 ? focus.setOpen(group, !open) : group.cell_id && shell.goTo(group.cell_id)
+              }
+            >
+              {row < 0 && (
+                <Heading
+                  item={item}
+                  running={kernel.status !== null}
+                  toggle={() => focus.setOpen(group, !open)}
+                />
+              )}
+              {record && <Row record={record} kernel={kernel} />}
+            </div>
+          );
+        })}
+      </div>
+    </div>
+  );
+}

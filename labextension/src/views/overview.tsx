@@ -1,0 +1,143 @@
+/** The top of the panel: the sandbox's isolation, its use of each limit, and what it may reach. */
+
+import { addIcon, closeIcon } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import * as actions from '../actions';
+import type { Clock, Status } from '../api';
+import type { Kernel } from '../kernel';
+import { summaryOf } from '../standing';
+import { duration, inert, isolationName, size } from '../text';
+import { Alert, IconButton } from './parts';
+
+const NEARLY_FULL = 0.85;
+const NEARLY_OVER = 60; // Seconds.
+
+function Fact(props: { name: string; children: React.ReactNode }): React.JSX.Element {
+  return (
+    <>
+      <dt>{props.name}</dt>
+      <dd data-fact={props.name}>{props.children}</dd>
+    </>
+  );
+}
+
+function Meter(props: { name: string; used: number; limit: number | null; text: string }): React.JSX.Element {
+  const share = props.limit ? Math.min(1, props.used / props.limit) : 0;
+  return (
+    <Fact name={props.name}>
+      <span
+        className="jp-Sandbox-meter"
+        role="meter"
+        aria-label={props.name}
+        aria-valuenow={Math.round(share * 100)}
+        aria-valuetext={props.text}
+        data-tone={share > NEARLY_FULL ? 'warning' : 'plain'}
+      >
+        <span style={{ width: `${share * 100}%` }} />
+      </span>
+      <span className="jp-Sandbox-figure">{props.text}</span>
+    </Fact>
+  );
+}
+
+function bytes(used: number, limit: number | null): string {
+  return limit === null ? `${size(used)}, no limit` : `${size(used)} of ${size(limit)}`;
+}
+
+function Facts({ kernel, status }: { kernel: Kernel; status: Status }): React.JSX.Element {
+  const timer = (name: string, setting: Clock, left: number | null, what: string) => (
+    <Fact name={name}>
+      <span className="jp-Sandbox-fill" data-tone={left !== null && left < NEARLY_OVER ? 'warning' : 'plain'}>
+        {left === null ? 'No limit' : `${duration(Math.max(1, Math.round(left)))} left`}
+      </span>
+      {left !== null && (
+        <IconButton
+          icon={addIcon}
+          label={`Give ${what} more time`}
+          onClick={() => actions.extend(kernel, setting)}
+        />
+      )}
+    </Fact>
+  );
+  const { project, cpu, cpu_limit, task_left, cell_left, time_left } = status;
+  // The task's clock is shown only when it would run out before the others.
+  const taskFirst =
+    task_left !== null && task_left < Math.min(cell_left ?? 10 * NEARLY_OVER, time_left ?? Infinity);
+  return (
+    <dl className="jp-Sandbox-facts">
+      <Fact name="Project">
+        {project === null ? (
+          'None'
+        ) : (
+          <span className="jp-Sandbox-path" title={inert(project)}>
+            <bdi>{inert(project)}</bdi>
+          </span>
+        )}
+        {status.project_mode === 'ro' && <span className="jp-Sandbox-chip">read-only</span>}
+      </Fact>
+      <Fact name="Hosts">
+        <span className="jp-Sandbox-fill jp-Sandbox-hosts">
+          {status.allow_hosts.length === 0 && 'None: no network'}
+          {status.allow_hosts.map(host => (
+            <span className="jp-Sandbox-chip" key={host} title={inert(host)}>
+              <span>{inert(host)}</span>
+              <IconButton
+                icon={closeIcon}
+                label={`Revoke ${inert(host)}`}
+                onClick={() => actions.revoke(kernel, host)}
+              />
+            </span>
+          ))}
+        </span>
+        <IconButton icon={addIcon} label="Allow a host" onClick={() => actions.allow(kernel)} />
+      </Fact>
+      <Meter
+        name="Memory"
+        used={status.memory}
+        limit={status.memory_limit}
+        text={bytes(status.memory, status.memory_limit)}
+      />
+      <Meter
+        name="CPU"
+        used={cpu}
+        limit={cpu_limit}
+        text={`${cpu.toFixed(1)} of ${cpu_limit} ${cpu_limit === 1 ? 'core' : 'cores'}`}
+      />
+      <Meter
+        name="Disk"
+        used={status.disk}
+        limit={status.disk_limit}
+        text={bytes(status.disk, status.disk_limit)}
+      />
+      {timer('Lifetime', 'lifetime', time_left, 'the sandbox')}
+      {taskFirst && timer('Task', 'task_timeout', task_left, 'this run of cells')}
+      {cell_left !== null && timer('Cell', 'cell_timeout', cell_left, 'the running cell')}
+    </dl>
+  );
+}
+
+export function Overview({ kernel }: { kernel: Kernel }): React.JSX.Element {
+  const { status } = kernel;
+  const { tone, icon, label, text } = summaryOf(kernel);
+  return (
+    <section className="jp-Sandbox-overview" aria-label="Status">
+      <div className="jp-Sandbox-standing" data-tone={tone}>
+        <icon.react tag="span" className="jp-Sandbox-icon" />
+        <strong>
+          {status
+            ? `Sandboxed in ${status.isolation === 'gvisor' ? '' : 'a '}${isolationName(status.isolation)}`
+            : label}
+        </strong>
+        {status && <span className="jp-Sandbox-quiet">{inert(status.profile)} profile</span>}
+      </div>
+      {status && <Facts kernel={kernel} status={status} />}
+      {!status && (kernel.error ? <Alert tone="denied">{text} Trying again…</Alert> : <p>{text}</p>)}
+      {status?.weaker.map(sentence => (
+        <Alert tone="warning" key={sentence}>
+          {inert(sentence)}
+        </Alert>
+      ))}
+    </section>
+  );
+}
