@@ -21,6 +21,7 @@ from .relay import relay
 
 _FOLDER = "/run/kernel"
 _CHANNELS = ("shell", "control", "stdin", "iopub")
+_CLOCK_SLACK = 2.0  # Seconds that the clock may be behind before it is set.
 _DRAIN = 1.0  # Seconds to wait for a dead kernel's last messages to reach the host.
 
 
@@ -162,7 +163,9 @@ class Agent:
         return {"count": processes.threads(processes.listed() - {os.getpid()})}
 
     def _on_ping(self, request: Message) -> None:
-        """The answer shows that the machine runs."""
+        """The answer shows that the machine runs. A microVM's clock stands still while its host sleeps."""
+        if request["time"] - time.time() > _CLOCK_SLACK:
+            time.clock_settime(time.CLOCK_REALTIME, request["time"])
 
     def _on_flush(self, request: Message) -> None:
         self._machine.flush()

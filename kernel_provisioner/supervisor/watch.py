@@ -192,7 +192,7 @@ class Watch:
             await asyncio.sleep(_PULSE)
             try:
                 async with asyncio.timeout(backend.patience / 4):
-                    await self.sandbox.agent.request({"op": "ping"})
+                    await self.sandbox.agent.request({"op": "ping", "time": time.time()})
             except TimeoutError:
                 self._end(lost("lost", f"{backend.title} has not answered for {backend.patience / 4:g} s."))
             except SandboxError:  # The guest has ended, which the warden knows.
