@@ -65,7 +65,8 @@ def _recipe() -> dict[str, list[str]]:
 
 
 def _find(name: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join(_recipe()["path"]))
+    """A program that this user may both run and read."""
+    return shutil.which(name, os.R_OK | os.X_OK, os.pathsep.join(_recipe()["path"]))
 
 
 def _find_program(program: str) -> str | None:
@@ -79,8 +80,9 @@ def _bootable(script: str) -> Tree:
     for folder in _recipe()["path"]:
         tree.follow(folder)
     for name in _recipe()["boot"]:
-        if not (found := _find(name)) or not tree.follow(found):
+        if not (found := _find(name)):
             raise SandboxError(f"A microVM needs this machine's `{name}` to boot. Install it.")
+        _add_program(tree, found)
     for folder in ("/dev", "/proc", "/.sandbox/boot"):
         tree.put(folder, FOLDER)
     path = ":".join(_recipe()["path"])
@@ -91,7 +93,7 @@ def _bootable(script: str) -> Tree:
 def _system() -> Tree:
     tree = _bootable((shipped("guest") / "microvm" / "init.sh").read_text())
     for found in filter(None, map(_find, _recipe()["tools"])):
-        tree.follow(found)
+        _add_program(tree, found)
     for path in _recipe()["data"]:
         tree.mirror(path)
     add_libraries(tree, _loadable(tree), _recipe()["libraries"])
