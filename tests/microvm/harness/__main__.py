@@ -2,22 +2,27 @@ import compileall
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from kernel_provisioner.backends.firecracker import run_trial
+from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.images import disk, host
 from kernel_provisioner.images.disk.tree import Tree
+from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.state import locked, remove_tree
 
 from . import emulator, supplies
 
 _TRIAL_PATIENCE = 10  # Seconds. KVM that is slower than this is no better than the emulator.
+_SOURCES = ("kernel_provisioner", "tests")
 _MANY_SMALL_FILES = ("/usr/share/zoneinfo",)
 
 
 def _prepare_emulator(state):
     """Walking and copying an environment take many minutes over 9P, so its layers are built out here.
 
-    The emulated machine sees the environment through them too. Returns them, and the folders to show.
+    That machine reads the environment and our sources from layers too. Returns them, and those folders.
     """
     image = host.load(sys.executable, os.path.expanduser("~"), state)
     folders = [path for path in (*image.environment, *_MANY_SMALL_FILES) if os.path.isdir(path)]
@@ -29,14 +34,16 @@ def _prepare_emulator(state):
     trees = [
         Tree.of((path, as_seen_inside(path, e)) for path, e in tree.items()) for tree in disk.plan(image, ())
     ]
+    sources = Tree()
+    for name in _SOURCES:
+        compileall.compile_dir(name, quiet=1)
+        sources.mirror(os.path.realpath(name))
     holder = state / "snapshots" / "harness" / "layers"
     remove_tree(holder)
     holder.mkdir(parents=True)
-    disk.build_layers(trees, state, holder)
+    disk.build_layers([*trees[:-1], sources], state, holder)
     disk.remove_unused(state)
-    for package in ("kernel_provisioner", "tests"):
-        compileall.compile_dir(package, quiet=1)
-    return disk.held_by(holder)[:-1], folders
+    return disk.held_by(holder), [*folders, *map(os.path.realpath, _SOURCES)]
 
 
 def main(command):
@@ -48,13 +55,19 @@ def main(command):
         if not run_trial(state, patience=_TRIAL_PATIENCE):
             return subprocess.call(command, env=os.environ | variables)
         print("This machine cannot run a microVM, so the tests run in an emulated one.", flush=True)
+        with suppress(SandboxError):  # One slow test needs gVisor too.
+            (state / "runtimes/runsc").unlink(missing_ok=True)
+            (state / "runtimes/runsc").symlink_to(find_runsc(Path("build/state")))
         variables |= {
             "SANDBOX_TEST_PATIENCE": "300",
             "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
             "HOME": os.path.expanduser("~"),
             "XDG_CACHE_HOME": str(supplies.CACHE.parent.parent),
+            "NO_COLOR": "1",
             "LANG": "C.UTF-8",
             "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTEST_PLUGINS": "pytest_timeout",
         }
         return emulator.run(command, variables, state / "disk", *_prepare_emulator(state))
 

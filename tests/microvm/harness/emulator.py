@@ -11,7 +11,7 @@ from kernel_provisioner.linux import die_with_parent
 from . import supplies
 
 # A disk that is kept between runs, one for each checkout, so that snapshots need not be made again.
-KEPT = Path("/var/kept")
+KEPT = Path("/tmp/kept")
 
 _MEMORY = "6G"
 _DISK_SIZE = 40 << 30  # Sparse.
