@@ -1,5 +1,6 @@
 """Plain sharing, through a real mount."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -11,9 +12,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from kernel_provisioner import linux
 from kernel_provisioner.gates.files import reading, tree, watch, wire
 
-from .gate import plant
+from .gate import plant, refused
 
 
 def test_the_root_is_empty_and_read_only_until_the_claim(new_gate):
@@ -52,7 +54,7 @@ def caching_gate(request, new_gate):
         if request.param == "an older Linux":
             wire.EPOCH_MINOR = 999
         if request.param == "no inotify":
-            watch.linux.libc.inotify_init1 = lambda flags: -1
+            linux.libc.inotify_init1 = lambda flags: -1
 
     return new_gate(before=before).mount().claim()
 
@@ -231,3 +233,24 @@ def test_appending_overwrites_nothing_that_the_host_has_appended(gate, project):
         for file, text in ((guest, b"1"), (host, b"2"), (guest, b"3")):
             file.write(text)
     assert (project / "log").read_bytes() == b"123"
+
+
+def test_a_gate_without_privileges_keeps_to_the_hosts_permissions(new_gate, project):
+    def drop_privileges():
+        header, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        linux.checked(linux.libc.capset(header, nothing), "capset")
+
+    gate = new_gate(before=drop_privileges).mount().claim(profile="agent")
+    gate.shell("git init -q; echo one > file; git add file; git commit -qm one; git gc -q; rm -rf .git")
+    fd = os.open(gate.inside / "sealed", os.O_CREAT | os.O_WRONLY, 0o400)
+    os.write(fd, b"x")
+    os.ftruncate(fd, 2)
+    os.close(fd)
+    refused(open, gate.inside / "sealed", "w")
+    plant(gate.inside, {"locked/inner": ""})
+    (gate.inside / "locked").chmod(0)
+    refused(os.symlink, "locked/inner", gate.inside / "unchecked")
+    refused(os.rename, gate.inside / "locked", gate.inside / "moved")
+    (gate.inside / "locked").chmod(0o700)
+    (gate.inside / "locked").rename(gate.inside / "moved")
+    assert (project / "sealed").read_bytes() == b"x\0"
