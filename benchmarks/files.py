@@ -1,7 +1,6 @@
 """What the files gate costs. Run alone with ``python -m benchmarks.files``, after ``jupyter sandbox setup``.
 
 Each figure is a median in milliseconds, and the things that it is compared with take turns with it.
-The product cannot bind a project directly or run unaudited, so those two run under a bare runsc.
 """
 
 import json
@@ -10,23 +9,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
 from jupyter_client.manager import start_new_kernel
 
 from kernel_provisioner import linux
-from kernel_provisioner.audit import AuditLog
-from kernel_provisioner.gates import files
-from kernel_provisioner.gates.files.report import Report
 from kernel_provisioner.images.runtimes import find_runsc
-from kernel_provisioner.link import Link, LinkClosed
-from kernel_provisioner.policy import Policy
+from kernel_provisioner.link import Link
 from kernel_provisioner.state import state_home
 
 _FILES = 2000
@@ -82,51 +76,19 @@ def _kernel(name: str, folder: Path) -> Iterator[Callable[[str], str]]:
         manager.shutdown_kernel(now=True)
 
 
-def _mount_gate(project: Path, work: Path, audited: bool) -> Path:
-    """Serve ``project`` as the warden would, and return where it is mounted."""
-    (point := work / "gate").mkdir()
-    ours, theirs = Link.pair()
-
-    def serve() -> None:
-        if not audited:
-            Report._file = lambda *arguments: None  # type: ignore[method-assign]
-        files.run(theirs)
-
-    linux.fork("files", serve, keep=[theirs.fileno()])
-    device = os.open("/dev/fuse", os.O_RDWR)
-    linux.mount("gate", point, "fuse", 0, f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other")
-    share = {"name": "0", "path": str(project), "area": "project", "writable": True, "target": "/mnt"}
-    claim = {"shares": [share], "environments": [], "undo": str(work / "undo"), "state": str(work)}
-    ours.send({"op": "attach", "kind": "device", "owner": [0, 0]}, [device])
-    ours.receive()
-    ours.send({"op": "claim", "policy": Policy().to_json(), **claim})
-    ours.receive()
-    os.close(device)
-    log = AuditLog.open(work, "benchmark", max_size=None)
-
-    def audit() -> None:
-        with suppress(LinkClosed):
-            while (message := ours.receive())["event"] == "record":
-                log.append(message["type"], message["fields"], cell=1)
-
-    threading.Thread(target=audit, daemon=True).start()
-    return point / "0"
-
-
-def _bare(project: Path, code: str, audited: bool | None) -> str:
-    """Run ``code`` under a bare runsc: through the gate, or with ``audited=None`` on a direct bind."""
+def _bound_directly(project: Path, code: str) -> str:
+    """Run ``code`` under a bare runsc, with no gate between it and the project."""
     runsc = find_runsc(state_home())
     ours, theirs = Link.pair()
 
     def run(work: Path) -> None:
         linux.enter_namespaces()
-        source = project if audited is None else _mount_gate(project, work, audited)
         process = {"args": [os.path.realpath(sys.executable), "-I", "-c", code], "cwd": "/mnt"}
         spec = {
             "ociVersion": "1.0.2",
             "root": {"path": "/", "readonly": True},
             "process": {**process, "env": [f"PATH={os.defpath}"], "user": {"uid": 0, "gid": 0}},
-            "mounts": [{"destination": "/mnt", "type": "bind", "source": str(source), "options": ["rw"]}],
+            "mounts": [{"destination": "/mnt", "type": "bind", "source": str(project), "options": ["rw"]}],
             "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "network")]},
         }
         (work / "config.json").write_text(json.dumps(spec))
@@ -144,17 +106,15 @@ def _bare(project: Path, code: str, audited: bool | None) -> str:
             os.waitpid(child, 0)
 
 
-def _throughput(project: Path, rounds: int) -> dict[str, float]:
+def _throughput(project: Path, rounds: int) -> dict[str, list[float]]:
     _furnish(project)
     seconds = defaultdict(list)
     with _kernel("python3", project) as plain, _kernel("sandboxed-python", project) as sandboxed:
         rows: dict[str, Callable[[], str]] = {
             "create_sandbox": lambda: sandboxed(_CREATE),
-            "create_direct_bind": lambda: _bare(project, _CREATE, None),
-            "create_gate_audited": lambda: _bare(project, _CREATE, True),
-            "create_gate_unaudited": lambda: _bare(project, _CREATE, False),
+            "create_direct_bind": lambda: _bound_directly(project, _CREATE),
             "git_status_sandbox": lambda: sandboxed(_STATUS),
-            "git_status_direct_bind": lambda: _bare(project, _STATUS, None),
+            "git_status_direct_bind": lambda: _bound_directly(project, _STATUS),
             "read_csv_sandbox": lambda: sandboxed(_READ_CSV),
             "read_csv_plain": lambda: plain(_READ_CSV),
         }
@@ -162,10 +122,10 @@ def _throughput(project: Path, rounds: int) -> dict[str, float]:
             for name, row in rows.items():
                 seconds[name].append(float(row()))
                 shutil.rmtree(project / "out", ignore_errors=True)
-    return {name: median(values) * 1e3 for name, values in seconds.items()}
+    return seconds
 
 
-def _cell_cost(base: Path, rounds: int) -> dict[str, float]:
+def _cell_cost(base: Path, rounds: int) -> dict[str, list[float]]:
     """The round trip of a cell that changes one file, in a small project and in a large one."""
     sizes = 1000, 100_000
     for size in sizes:
@@ -179,18 +139,21 @@ def _cell_cost(base: Path, rounds: int) -> dict[str, float]:
             for size, run in zip(sizes, (small, large), strict=True):
                 began = time.perf_counter()
                 run(f"with open('0/0.txt', 'w') as file: file.write('{number}')")
-                seconds[size].append(time.perf_counter() - began)
-    return {f"cell_{size}_files": median(values) * 1e3 for size, values in seconds.items()} | {
-        f"first_cell_{size}_files": values[0] * 1e3 for size, values in seconds.items()
-    }
+                seconds[f"cell_{size}_files"].append(time.perf_counter() - began)
+    # The first change waits for the gate's one walk of the project, unless a quiet moment came first.
+    return seconds | {f"first_{name}": values[:1] for name, values in seconds.items()}
+
+
+def samples(rounds: int) -> dict[str, list[float]]:
+    """The seconds that each row took, each time."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _throughput(Path(folder, "project"), rounds) | _cell_cost(Path(folder), 10 * rounds)
 
 
 def measure(rounds: int = 5) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        ms = _throughput(Path(folder, "project"), rounds) | _cell_cost(Path(folder), 10 * rounds)
+    ms = {name: median(values) * 1e3 for name, values in samples(rounds).items()}
     ratios = {
         "create": ("create_sandbox", "create_direct_bind"),
-        "auditing": ("create_gate_audited", "create_gate_unaudited"),
         "git_status": ("git_status_sandbox", "git_status_direct_bind"),
         "read_csv": ("read_csv_sandbox", "read_csv_plain"),
         "cell": ("cell_100000_files", "cell_1000_files"),

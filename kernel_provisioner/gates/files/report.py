@@ -10,11 +10,18 @@ from typing import Any
 
 from kernel_provisioner.link import Link
 
-from .guards.base import Refusal, quoted
+from .guards.base import HIDDEN, PROTECTED, Refusal, quoted
 from .tree import Share
 
 MAX_NOTES = 10  # For each cell. The log has every refusal.
 _MAX_FOLDED = 10_000  # Files remembered for folding; past this, folding starts afresh.
+
+
+def _remedy(refusal: Refusal) -> str:
+    if refusal.rule in ("mounts", "project_mode"):
+        return ""  # The rule is the setting's name.
+    setting = "hide" if HIDDEN in refusal.reason else "protect" if PROTECTED in refusal.reason else None
+    return f" The setting `{setting}` can lift it." if setting else ""
 
 
 class Report:
@@ -59,7 +66,7 @@ class Report:
             shown = (
                 os.path.join(share.target, path).rstrip("/") if share.area == "mount" else share.shown(path)
             )
-            self.note(f"{quoted(shown)} {refusal.reason} (rule {quoted(refusal.rule)}).")
+            self.note(f"{quoted(shown)} {refusal.reason} (rule {quoted(refusal.rule)}).{_remedy(refusal)}")
 
     def limit(self, setting: str, value: int | None, action: str, detail: str) -> None:
         if self._is_new(setting, action, detail):

@@ -18,7 +18,7 @@ from .databases import Databases
 from .patterns import fold
 from .readonly import ReadOnlyProjectGuard
 from .redirects import Change, Redirects
-from .rules import AUTHORABLE, NOTEBOOK, Rules
+from .rules import AUTHORABLE, Rules
 from .survey import PATIENCE, Survey
 from .turn import Turn
 
@@ -27,8 +27,7 @@ _MAX_COUNTED = 1_000_000  # Files that are remembered while their names are coun
 
 
 def _not_authored(rule: str) -> Refusal:
-    kind = "notebook" if rule == NOTEBOOK else "file"
-    return Refusal(rule, f"{PROTECTED}, which may change such a {kind} only if it made it itself")
+    return Refusal(rule, f"{PROTECTED}: this kernel did not make it, or it was saved outside since")
 
 
 class ProjectGuard(ReadOnlyProjectGuard):
