@@ -96,7 +96,7 @@ thing = None""",
     "tex-in-html": Route(r'HTML(r"$&#92;hr<wbr>ef{URL}{go}$")', click="mjx-math a"),
     "tex-redefine": Route(
         r'display(Latex(r"$\def\omega{\aleph}$"), Latex(r"$\omega$"))',
-        "cell.querySelector('.jp-OutputArea-child:last-child .mjx-c2135') !== null",
+        "cell.querySelectorAll('.jp-RenderedLatex')[1]?.querySelector('.mjx-c2135') != null",
     ),
     "widget-html": Route('w.HTML(img("FLAG"))'),
     "widget-update": Route('shown(w.HTMLMath()).value = img("FLAG")'),

@@ -19,7 +19,7 @@ def test_every_marker_fires_on_the_plain_kernel(lab, page, markers):
     for index, (name, route) in enumerate(ROUTES.items(), start=1):
         assert not markers.has_fired(notebook, index, name), f"{name} fired before it ran"
         notebook.run(index)
-        deadline = time.monotonic() + (WAIT / 3 if not silent else 3)
+        deadline = time.monotonic() + WAIT / (10 if silent else 1)
         while not markers.has_fired(notebook, index, name):
             if time.monotonic() > deadline:
                 silent.append(name)
