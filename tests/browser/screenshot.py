@@ -35,7 +35,7 @@ def test_screenshot(lab, browser):
     page.evaluate("jupyterapp.shell._hsplitPanel.setRelativeSizes([0, 0.68, 0.32])")
     for index in range(len(CELLS)):
         notebook.run(index)
-    notebook.save()
+    notebook.command("docmanager:save-all")
     expect(panel.button("Blocked. Allow uploads.example.com")).to_be_visible()
     expect(panel.badge).to_have_text("Verified")
     page.mouse.move(0, 0)
