@@ -26,7 +26,7 @@ lab: install
 
 # The tests keep their runtimes apart from the user's own.
 build/state/runtimes: | install
-	JUPYTER_SANDBOX_HOME=build/state $(BIN)/jupyter sandbox setup --runtimes-only
+	JUPYTER_SANDBOX_HOME=build/state $(BIN)/jupyter sandbox setup --runtimes-only --no-microvm
 
 test: install build/state/runtimes
 	.ci/install-packages tests network

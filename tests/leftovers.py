@@ -16,6 +16,12 @@ def alive(process):
         return False
 
 
+def own_processes(state, name):
+    """The processes of that name which the supervisor of one state directory has forked."""
+    found = psutil.process_iter(["name", "cmdline"])
+    return [each for each in found if each.info["name"] == name and str(state) in (each.info["cmdline"] or ())]
+
+
 @dataclass
 class Footprint:
     warden: psutil.Process

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.supervisor import client
 from tests.environments import make_environment, make_wheel
 from tests.kernels import ROOT, command, eventually
+from tests.leftovers import own_processes
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,8 @@ def outer(tmp_path_factory):
         "import sys, importlib.machinery as m\n"
         "class Finder:\n"
         "    def find_spec(name, *_):\n"
-        f"        return m.PathFinder.find_spec(name, [{str(root / 'by_hook')!r}]) if name == 'hooked' else None\n"
+        "        if name == 'hooked':\n"
+        f"            return m.PathFinder.find_spec(name, [{str(root / 'by_hook')!r}])\n"
         "sys.meta_path.append(Finder)\n"
     )
     info = site / "hooked-1.dist-info"
@@ -85,8 +86,7 @@ def test_a_kill_in_the_middle_of_a_build_and_a_damaged_snapshot_are_made_good(st
             lambda: {each.parents[1] for each in sandbox_home.glob("snapshots/*/*/root")} - known
         )
         lock = str(home / "lock")
-        wardens = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "sandbox-warden"]
-        ours = [each for each in wardens if str(sandbox_home) in each.cmdline()]
+        ours = own_processes(sandbox_home, "sandbox-warden")
         next(each for each in ours if lock in [file.path for file in each.open_files()]).kill()
         assert "warden died" in jupyter.stderr.read()
     assert start(**settings).value("1") == 1

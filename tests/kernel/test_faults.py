@@ -12,9 +12,10 @@ import pytest
 from kernel_provisioner import audit
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.state import state_home
+from kernel_provisioner.supervisor import client
 from tests.contract.test_limits import assert_stopped
 from tests.kernels import ROOT, command, eventually
-from tests.leftovers import Footprint, alive
+from tests.leftovers import Footprint, alive, own_processes
 
 JUPYTER = """
 import os, sys, time
@@ -82,6 +83,60 @@ def test_a_log_that_is_full_stops_the_sandbox(start):
     result = kernel.run("import os\nfor n in range(100_000): os.mkdir(f'/tmp/{n}')")
     assert_stopped(result, "SandboxLost", "`audit_max_size`")
     assert kernel.records()[-1]["reason"] == "audit"
+
+
+FULL_DISK = """
+import os, sys, pytest
+from kernel_provisioner.errors import SandboxError
+from kernel_provisioner.supervisor import client
+from tests.kernels import Kernel, manager_for
+state, project = sys.argv[1:]
+try:
+    kernel = Kernel(manager_for({}), project)
+    os.system(f"cat /dev/zero > {state}/filler 2> /dev/null")
+    result = kernel.run("import os\\nfor n in range(100_000): os.system('/bin/true ' + 'x' * 20_000)")
+    assert result.error == "SandboxLost" and "No space left" in result.reply["evalue"], result.reply
+    assert kernel.records()[-1]["reason"] == "audit"
+    kernel.stop()
+    os.system(f"cat /dev/zero >> {state}/filler 2> /dev/null")
+    with pytest.raises(SandboxError, match="No space left"):
+        Kernel(manager_for({}), project)
+    os.unlink(f"{state}/filler")
+    kernel = Kernel(manager_for({}), project)
+    assert kernel.value("1") == 1
+    kernel.stop()
+finally:
+    client.stop()
+"""
+
+
+def test_a_full_state_disk_stops_the_sandbox_and_says_so(sandbox_home, project, tmp_path):
+    state = tmp_path / "state"
+    state.mkdir()
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    mount = ["sh", "-c", 'mount -t tmpfs -o size=300m none "$0" && exec "$@"', state]
+    argv = [*unshare, *mount, sys.executable, "-c", FULL_DISK, state, project]
+    environ = os.environ | {"JUPYTER_SANDBOX_HOME": str(state)}
+    result = subprocess.run(argv, cwd=ROOT, env=environ, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("victim", ["jupyter", "warden", "supervisor"])
+def test_a_kill_in_the_middle_of_a_start_leaves_nothing(start, sandbox_home, project, victim):
+    start().stop()  # So that no snapshot is being built.
+    client.stop()
+    argv = [sys.executable, "-c", JUPYTER, project]
+    with subprocess.Popen(argv, cwd=ROOT, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as jupyter:
+        try:
+            keeper = eventually(lambda: own_processes(sandbox_home, "sandbox-keeper"))[0]
+            warden = keeper.parent()
+            started = [warden, *warden.children(recursive=True)]
+            {"jupyter": jupyter, "warden": warden, "supervisor": warden.parent()}[victim].kill()
+            eventually(lambda: not any(map(alive, started)))
+        finally:
+            jupyter.kill()
+    eventually(lambda: not list(sandbox_home.glob("run/*/s[ac]*/*")))
+    assert start().value("1") == 1
 
 
 # The kernel's own sockets carry whatever it likes to the gate.

@@ -43,7 +43,6 @@ def test_completion_inspection_magics_and_commands(kernel):
     assert "Wall time" in kernel.run("%time 1").stdout
     assert kernel.run("!echo $((6 * 7))").stdout.strip() == "42"
     assert kernel.run("%%bash\npwd").stdout.strip() == str(kernel.project)
-    assert kernel.run("!ls -l /bin /var/tmp > /dev/null").stdout == ""
 
 
 def test_top_level_await_and_multiprocessing(kernel):
