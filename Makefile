@@ -32,7 +32,7 @@ test: install build/state/runtimes
 	.ci/install-packages tests network
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
 
-test-slow: .venv/browser build/state/runtimes
+test-slow: .venv/browser panel build/state/runtimes
 	.ci/install-packages tests network browser
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
@@ -45,11 +45,16 @@ lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--group browser --constraints requirements-dev.txt --output-file requirements-browser.txt
 
-lint: install
+lint: install lint-panel
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.PHONY: test-deploy
+test-deploy: .venv/browser panel build/state/runtimes
+	.ci/install-packages tests browser
+	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
 
 .PHONY: test-microvm
 test-microvm: install
