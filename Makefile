@@ -53,7 +53,7 @@ lint: install lint-panel
 
 .PHONY: test-deploy
 test-deploy: .venv/browser panel build/state/runtimes
-	.ci/install-packages tests browser
+	.ci/install-packages tests browser docker
 	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
 
 .PHONY: test-microvm

@@ -19,7 +19,9 @@ def alive(process):
 def own_processes(state, name):
     """The processes of that name which the supervisor of one state directory has forked."""
     found = psutil.process_iter(["name", "cmdline"])
-    return [each for each in found if each.info["name"] == name and str(state) in (each.info["cmdline"] or ())]
+    return [
+        each for each in found if each.info["name"] == name and str(state) in (each.info["cmdline"] or ())
+    ]
 
 
 @dataclass

@@ -28,13 +28,13 @@ _MAX_LINKS = 40  # As in Linux.
 
 
 class Image(msgspec.Struct, frozen=True):
-    """All paths are absolute, and the same in the guest as on the host."""
+    """All paths are absolute. In the ``host`` image they are the same in the guest as on the host."""
 
     python: str
     """The interpreter's real path, which runs the agent."""
     prefix: str
     system: tuple[str, ...]
-    """The system's programs: real paths."""
+    """The system's programs: real paths. In a Docker image, each folder and file at its top."""
     environment: tuple[str, ...]
     """The Python environment: real paths of folders and files. Some may lie beneath ``system``."""
     links: dict[str, str]
@@ -51,6 +51,19 @@ class Image(msgspec.Struct, frozen=True):
     """What ``preload = "auto"`` means here."""
     stamps: stamps.Stamps
     """They change when a package is installed, upgraded or removed."""
+    root: str = ""
+    """The host's folder that a Docker image is unpacked in. Only ``system`` may be joined to it: on the way
+    to any other path lie the image's links, which on the host lead anywhere.
+    """
+    id: str = "host"
+    """A Docker image's digest."""
+    env: dict[str, str] = {}
+    """A Docker image's variables."""
+
+    def agent_env(self) -> dict[str, str]:
+        """The variables that the agent starts with. Its Python may need the image's to find libraries."""
+        loader = {name: value for name, value in self.env.items() if name == "LD_LIBRARY_PATH"}
+        return {"PATH": "/usr/bin:/bin", "HOME": "/root", **loader}
 
     def digest(self) -> str:
         """Names the image's layout. It stays the same when packages change."""

@@ -19,6 +19,9 @@ _PASSED = re.compile(
 )
 # Those of the user's own choosing that would come too late at the claim.
 _EARLY = re.compile(r"(LD_|PYTHON|MALLOC_|OMP_|OPENBLAS_|MKL_|NUMEXPR_|NPY_|MPL|PANDAS_)\w*")
+# Those that describe the host's files or locales, which a Docker image does not share.
+_HOST_ONLY = re.compile(r"LANG|LANGUAGE|LC_[A-Z]+|CONDA_PREFIX|GDAL_DATA|PROJ_(DATA|LIB)|JAVA_HOME|R_HOME")
+_ENGINE = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Order:
     preload: list[str] | None  # None is `auto`.
     programs: list[str]
     env: dict[str, str]
+    image: str = "host"
+    engine: dict[str, str] = field(default_factory=dict)  # The client's variables that find Docker.
+    gpus: int | str | list[str] = 0
 
     @classmethod
     def of(cls, policy: Policy, python: str, environ: Mapping[str, str]) -> "Order":
@@ -50,6 +56,8 @@ class Order:
             env={
                 name: value for name, value in sorted(variables(policy, environ).items()) if _is_early(name)
             },
+            image=policy.image,
+            engine={name: environ[name] for name in _ENGINE if name in environ and policy.image != "host"},
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -63,6 +71,8 @@ def _is_early(name: str) -> bool:
 def variables(policy: Policy, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables of the host and the policy that the kernel gets."""
     passed = {name: value for name, value in environ.items() if _PASSED.fullmatch(name)}
+    if policy.image != "host":
+        passed = {name: value for name, value in passed.items() if not _HOST_ONLY.fullmatch(name)}
     chosen = {name: environ.get(name) if value is None else value for name, value in policy.env.items()}
     passed |= {name: value for name, value in chosen.items() if value is not None}
     return {name: value for name, value in passed.items() if name not in policy.secrets}

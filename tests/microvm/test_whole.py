@@ -1,6 +1,5 @@
 """The rest of the product on a microVM: the network gate, and the choice that `auto` makes."""
 
-
 import pytest
 
 from kernel_provisioner.backends.choice import PROVISIONAL

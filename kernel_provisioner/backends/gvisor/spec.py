@@ -52,7 +52,7 @@ def oci(image: Image) -> dict[str, Any]:
         "root": {"path": str(ROOT), "readonly": False},
         "process": {
             "args": [image.python, "-I", "-S", "-B", "-X", "utf8", AGENT, "gvisor"],
-            "env": ["PATH=/usr/bin:/bin", "HOME=/root"],
+            "env": [f"{name}={value}" for name, value in image.agent_env().items()],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),

@@ -22,14 +22,16 @@ def write_root(image: Image, root: Path) -> None:
     image.write(root)
     for folder in spec.folders():
         (root / folder.lstrip("/")).mkdir(parents=True, exist_ok=True)
-    for path in _mirrored(image):
-        point = root / path.lstrip("/")
+    for source, target in mounts(image):
+        point = root / target.lstrip("/")
         point.parent.mkdir(parents=True, exist_ok=True)
-        point.mkdir(exist_ok=True) if os.path.isdir(path) else point.touch()
+        point.mkdir(exist_ok=True) if os.path.isdir(source) else point.touch()
 
 
-def _mirrored(image: Image) -> tuple[str, ...]:
-    return outermost((*image.system, *image.environment))
+def mounts(image: Image) -> list[tuple[str, str]]:
+    """What is bound into the root: each path on the host, and its place in the guest."""
+    paths = outermost((*image.system, *image.environment))
+    return [(str(shipped("guest")), spec.AGENT), *((image.root + path, path) for path in paths)]
 
 
 def enter(image: Image, root: Path, ports: Path | None) -> None:
@@ -41,7 +43,7 @@ def enter(image: Image, root: Path, ports: Path | None) -> None:
     if ports:
         linux.mount(ports, spec.PORTS, flags=linux.MS_BIND)
     linux.mount(root, spec.ROOT, flags=linux.MS_BIND)
-    for source, target in ((str(shipped("guest")), spec.AGENT), *((path, path) for path in _mirrored(image))):
+    for source, target in mounts(image):
         linux.mount(source, f"{spec.ROOT}{target}", flags=linux.MS_BIND | linux.MS_REC)
     _make_read_only(spec.ROOT)
     (spec.STAGE / "config.json").write_text(json.dumps(spec.oci(image)))
