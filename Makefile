@@ -44,6 +44,8 @@ lock:
 		--group dev pyproject.toml --output-file requirements-dev.txt
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--group browser --constraints requirements-dev.txt --output-file requirements-browser.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group deploy \
+		--constraints requirements-dev.txt --constraints requirements-browser.txt --output-file requirements-deploy.txt
 
 lint: install lint-panel
 	$(BIN)/ruff check .
@@ -51,8 +53,13 @@ lint: install lint-panel
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+.venv/deploy: .venv/browser requirements-deploy.txt
+	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
+		--requirements requirements-deploy.txt
+	touch $@
+
 .PHONY: test-deploy
-test-deploy: .venv/browser panel build/state/runtimes
+test-deploy: .venv/deploy panel build/state/runtimes
 	.ci/install-packages tests browser docker
 	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
 

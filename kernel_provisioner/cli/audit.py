@@ -15,6 +15,7 @@ import click
 
 from .. import audit
 from ..audit import AuditError, Filter, LogReader, Record
+from ..audit.notebook import verify_notebook
 from ..state import state_home
 from .text import inert
 from .timeline import CSV_COLUMNS, csv_row, timeline
@@ -131,12 +132,20 @@ def show(
 
 
 @audit_command.command()
-@click.argument("source", metavar="ID|FILE")
+@click.argument("source", metavar="ID|FILE|NOTEBOOK")
+@click.option("--log", type=click.Path(path_type=Path), help="For a notebook: an export of its log.")
 @click.option("--key", metavar="KEY|FILE", help="The public key to trust, as `audit key` prints it.")
 @_json_option
-def verify(source: str, key: str | None, as_json: bool) -> None:
-    """Check that a log, or an export, is as it was written. Exits 1 if that is not proved."""
-    verdict = audit.verify(state_home(), _find(source), None if key is None else _public_key(key))
+def verify(source: str, log: Path | None, key: str | None, as_json: bool) -> None:
+    """Check that a log, or an export, is as it was written. Exits 1 if that is not proved.
+
+    Given a notebook that papermill ran, also check that the log is the one of that run and that code.
+    """
+    public = None if key is None else _public_key(key)
+    if log or source.endswith(".ipynb"):
+        verdict = verify_notebook(state_home(), Path(source), log, public)
+    else:
+        verdict = audit.verify(state_home(), _find(source), public)
     if as_json:
         click.echo(json.dumps({"ok": verdict.ok, **asdict(verdict)}))
     else:
