@@ -27,6 +27,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
+_HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
+
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -85,7 +87,15 @@ def fork(name: str, main: Callable[[], int | None], keep: Iterable[int] = ()) ->
     Returns the child's pid; what ``main`` returns is its exit status. Call it from the main thread.
     """
     parent = os.getpid()
-    if pid := os.fork():
+    # A signal that reached the child before its handlers are reset would wake the parent's loop as its own.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    pid = -1
+    try:
+        pid = os.fork()
+    finally:
+        if pid:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if pid:
         return pid
     status = 1
     try:
@@ -94,8 +104,9 @@ def fork(name: str, main: Callable[[], int | None], keep: Iterable[int] = ()) ->
         if os.getppid() in (parent, 0):
             _prctl(_PR_SET_NAME, name.encode())
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
+            for number in _HANDLED:
                 signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _close_all_but(keep)
             status = main() or 0
     except BaseException:

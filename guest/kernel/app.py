@@ -76,6 +76,14 @@ class _Kernel:
         self.app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
             parent_handle=1  # Says that a front end launched it, so it prints no advice for a terminal.
         )
+        init_iopub = self.app.init_iopub
+
+        def init_lossless_iopub(context: Any) -> None:
+            """ZeroMQ would drop output, and the closing `idle`, once the gate is 1,000 messages behind."""
+            context.sndhwm = 0
+            init_iopub(context)
+
+        self.app.init_iopub = init_lossless_iopub
         self.app.initialize(
             [*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"]
         )

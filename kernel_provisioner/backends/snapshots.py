@@ -53,8 +53,9 @@ class Snapshot:
         return bool(stamps.first_change(self._manifest.own) or stamps.first_change(self._manifest.loaded))
 
     def discard(self) -> None:
-        """Never restore this one again."""
-        (self.folder / "manifest").unlink(missing_ok=True)
+        """Never restore this one again. The manifest stays, empty, because its locks keep files in use."""
+        with suppress(FileNotFoundError):
+            os.truncate(self.folder / "manifest", 0)
 
     def close(self) -> None:
         self._file.close()

@@ -110,7 +110,7 @@ def load(python: str, home: str, state: Path) -> Image:
         if not stamps.first_change(image.stamps):
             return image
     began = stamps.now()
-    image = _describe(_probe(python, home))
+    image = _describe(_probe(python, home), home)
     if not stamps.changed_since(image.stamps, began):
         draft = private_directory(kept.parent) / f".{name}.{os.getpid()}"
         draft.write_bytes(msgspec.json.encode(image))
@@ -180,7 +180,7 @@ def _follow(path: str, links: dict[str, str]) -> str:
     return reached
 
 
-def _describe(facts: _Facts) -> Image:
+def _describe(facts: _Facts, home: str) -> Image:
     recipe = _recipe()
     links: dict[str, str] = {}
 
@@ -189,6 +189,8 @@ def _describe(facts: _Facts) -> Image:
 
     prefixes = outermost({facts.prefix, facts.base_prefix} - set(_SYSTEM_PREFIXES))
     parts = [f"{prefix}/{part}" for prefix in {facts.prefix, facts.base_prefix} for part in recipe["prefix"]]
+    # With a Python installed in ~/.local, this part is where programs keep their keyrings and tokens.
+    parts = [part for part in parts if os.path.realpath(part) != os.path.realpath(f"{home}/.local/share")]
     system = mirrored(recipe["system"])
     standard = [entry for entry in facts.path if within(os.path.realpath(entry), system)]
     environment = mirrored(

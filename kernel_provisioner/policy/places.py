@@ -2,8 +2,10 @@
 
 import os
 import pwd
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+
+from ..errors import SandboxError
 
 ADMIN_FILE = Path("/etc/jupyter/sandbox.toml")
 PROJECT_FILE = "jupyter-sandbox.toml"
@@ -50,6 +52,24 @@ def jupyter_data(environ: Mapping[str, str]) -> Path:
 
 def jupyter_runtime(environ: Mapping[str, str]) -> Path:
     return _from(environ, "JUPYTER_RUNTIME_DIR", jupyter_data(environ) / "runtime")
+
+
+def check_unseen(mirrored: Iterable[str], state: Path, environ: Mapping[str, str]) -> None:
+    """Refuse to start where a folder that every sandbox can read holds keys or tokens."""
+    private = {
+        "JUPYTER_SANDBOX_HOME": state,
+        "JUPYTER_RUNTIME_DIR": jupyter_runtime(environ),
+        "JUPYTER_CONFIG_DIR": jupyter_config(environ),
+        "HOME": home_of(environ),
+    }
+    folders = [folder.rstrip("/") + "/" for folder in mirrored]
+    for variable, place in private.items():
+        inside = f"{real(place)}/"
+        if seen := next(filter(inside.startswith, folders), None):
+            raise SandboxError(
+                f"{place} holds keys or tokens, and lies in {seen}, which a sandbox can read as a part of "
+                f"the Python environment or the system. Set {variable} to a folder outside it."
+            )
 
 
 def user_file(environ: Mapping[str, str]) -> Path:

@@ -16,6 +16,7 @@ from ..policy import Policy, show_duration
 GRACE = 4.0
 IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
 _BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they take longer.
+_OVERRUN = 1.0  # Seconds of CPU after the task's limit that may be a blip, such as a garbage collection.
 _WARNING = 300.0  # Seconds before the end of the lifetime, or a tenth of a short one.
 _AUTOMATIC = 60.0  # Seconds after a crash within which a restart is taken to be Jupyter's own.
 
@@ -45,6 +46,7 @@ class Clocks:
         self._stopped: dict[Request, tuple[float, Trip]] = {}
         self._sample = now, cpu_seconds
         self._counted = 0.0  # Running time since the last sample of the CPU.
+        self._overrun = 0.0  # Unaccounted CPU time since the task's limit and its grace.
 
     def refusal(self) -> Stop | None:
         """Why no new code may start, if none may."""
@@ -53,7 +55,7 @@ class Clocks:
     def extend_task(self, seconds: float) -> None:
         if self.task_timeout is not None:
             self.task_timeout += seconds
-            self._over_since = None
+            self._over_since, self._overrun = None, 0.0
 
     def advance(self, now: float, running: Collection[Request]) -> list[Trip]:
         """Count the time since the last call, during which ``running`` ran."""
@@ -63,11 +65,13 @@ class Clocks:
             request.elapsed += passed
         if any(map(_in_task, timed)):
             self.task_used += passed
+        if timed:
             self._counted += passed
         if any(map(_in_task, running)):
             self._active = now
         elif now - self._active > self._policy.task_gap:
             self.task_used, self._over_since, self.task_timeout = 0.0, None, self._policy.task_timeout
+            self._overrun = 0.0
         return self._trips(running)
 
     def charge(self, now: float, cpu_seconds: float) -> list[Trip]:
@@ -80,9 +84,10 @@ class Clocks:
             return []
         self.task_used += excess
         self._active = now
-        if self._over_since is not None and then - self._over_since >= GRACE - 1:
-            return [self._task_trip(f"Code ran on in the background. {LOST}")]
-        return []
+        if self._over_since is None or then - self._over_since < GRACE - 1:
+            return []
+        self._overrun += excess
+        return [self._task_trip(f"Code ran on in the background. {LOST}")] if self._overrun > _OVERRUN else []
 
     def _trips(self, running: Collection[Request]) -> list[Trip]:
         self._stopped = {each: how for each, how in self._stopped.items() if each in running}

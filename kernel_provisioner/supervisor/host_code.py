@@ -16,7 +16,7 @@ _IMPORTABLE = ("*.py", "*.pyc", "*.so", "__pycache__/", "*/__init__.*", "*.dist-
 def environments(image: Image) -> list[str]:
     """The kernel's environment, Jupyter's, and this package, which may be an editable install."""
     own = (sys.prefix, sys.base_prefix, Path(__file__).parent.parent, shipped("guest"), shipped("snapshots"))
-    return sorted({*image.prefixes, *map(os.path.realpath, own)})
+    return sorted({*image.prefixes, *(os.path.realpath(str(each)) for each in own)})
 
 
 def patterns(image: Image, project: str | None) -> list[str]:

@@ -23,6 +23,7 @@ from ..gates.channels.outputs import guest_environment
 from ..images import host
 from ..link import Link, Message
 from ..policy import Policy, check_ceiling, refusal
+from ..policy.places import check_unseen
 from ..state import private_directory
 from . import host_code
 from .orders import Claim, Order, variables
@@ -149,6 +150,7 @@ class Sandbox:
 
     async def claim(self, claim: Claim, policy: Policy) -> list[str]:
         """Put the limits in force and share the project. Returns notes for the first cell."""
+        check_unseen((*self.image.system, *self.image.environment), self._state, claim.environ)
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         scratch, for_machine = self.machine.attach_scratch(

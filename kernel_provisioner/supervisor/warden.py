@@ -33,12 +33,18 @@ _LINGER = 1.0  # Seconds that a client has to read why its cell stopped, before 
 _REAP = 5.0
 
 
+class _Dismissed(BaseException):
+    """The warden was told to go before its sandbox was up. That says nothing against the snapshot."""
+
+
 def run(supervisor: Link, order: Order, state: Path, folder: Path, background: bool) -> None:
     """The warden's process."""
 
     def leave(*_: object) -> None:
-        raise SandboxError("The supervisor has stopped.")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Dismissed
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until `finally` is sure to run.
     signal.signal(signal.SIGTERM, leave)
     linux.die_with_parent(signal.SIGTERM)
     linux.adopt_orphans()
@@ -46,11 +52,15 @@ def run(supervisor: Link, order: Order, state: Path, folder: Path, background: b
     sandbox = None
     cgroup = Cgroup.create(folder.name)
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         private_directory(folder)
         sandbox = Sandbox(order, state, folder, cgroup)
         cgroup.set_background(background)
         sandbox.launch()
         asyncio.run(_Warden(supervisor, sandbox, state, folder).run())
+    except _Dismissed:
+        with suppress(LinkClosed):
+            supervisor.send({"event": "failed", "text": "The supervisor has stopped."})
     except (SandboxError, OSError) as error:
         with suppress(LinkClosed):
             supervisor.send({"event": "failed", "text": _explained(error, sandbox)})
@@ -149,7 +159,7 @@ class _Warden:
         gate = watch.open_gate()
         if weaker:
             notes.append(f"{' '.join(weaker)} `jupyter sandbox doctor` gives the remedy.")
-        for note in (*claim.notes, claim.carried.get("note"), sandbox.note, *notes):
+        for note in (*claim.notes, claim.carried.get("note"), sandbox.note, *notes, *watch.early_notes):
             if note:
                 gate.note(note)
         if self._ending.done():

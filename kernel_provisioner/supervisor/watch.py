@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _TICK = 0.05  # Seconds between looks at the clocks while something runs.
 _SAMPLE = 0.5  # Seconds between samples of the CPU and memory.
 _PULSE = 10.0  # Seconds between signs of life asked of a microVM.
 _GATE_PATIENCE = 120.0  # A gate may be copying a large file for undo.
+_EARLY_NOTES = 10
 _GUEST_RECORDS = ("exec", "file", "limit")
 
 
@@ -62,6 +64,7 @@ class Watch:
         self.lifetime = Lifetime(self.policy.lifetime, wall(), claim.carried.get("lifetime"))
         self.started = time.time()
         self.ended: Ending | None = None
+        self.early_notes: deque[str] = deque(maxlen=_EARLY_NOTES)  # On code that ran as the kernel started.
         self._woken = asyncio.Event()
         self._stopping: dict[Request, asyncio.Future[Message]] = {}
         self._began: dict[Request, float] = {}  # Those whose start was logged.
@@ -86,7 +89,10 @@ class Watch:
         """Take a record or a note from a gate, or a record from a guest that has no monitor."""
         kind, fields = message.get("type"), message.get("fields")
         if message.get("event") == "note" and source == "host":
-            self.gate.note(message["text"])
+            if hasattr(self, "gate"):
+                self.gate.note(message["text"])
+            else:
+                self.early_notes.append(message["text"])
         elif message.get("event") == "record" and isinstance(fields, dict) and isinstance(kind, str):
             if source == "guest" and (self.sandbox.machine.monitor or kind not in _GUEST_RECORDS):
                 return
@@ -100,7 +106,9 @@ class Watch:
 
     def refusal(self, request: Request) -> Stop | None:
         self._advance()
-        stop = self.clocks.refusal() if request.executes or request.is_comm else None
+        stop = self.clocks.refusal()
+        if stop and not (request.executes or request.described()):
+            return None
         if stop and request.is_cell and not request.aborted:
             self._log_limit("task_timeout", self.clocks.task_timeout, "refused", stop.text)
         return stop

@@ -1,18 +1,24 @@
 """Whatever dies or misbehaves, nothing is left, the log is closed, and the next start works."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from kernel_provisioner import audit
+from kernel_provisioner.backends import snapshots
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.state import state_home
 from kernel_provisioner.supervisor import client
+from kernel_provisioner.supervisor.endpoints import PORT_NAMES, Endpoints
+from kernel_provisioner.supervisor.launch import describe
 from tests.contract.test_limits import assert_stopped
 from tests.kernels import ROOT, command, eventually
 from tests.leftovers import Footprint, alive, own_processes
@@ -137,6 +143,66 @@ def test_a_kill_in_the_middle_of_a_start_leaves_nothing(start, sandbox_home, pro
             jupyter.kill()
     eventually(lambda: not list(sandbox_home.glob("run/*/s[ac]*/*")))
     assert start().value("1") == 1
+
+
+def test_starts_that_are_abandoned_disturb_no_other_kernel(start, sandbox_home, project):
+    async def abandon(delay):
+        state, order, claim = describe("abandoned", project, os.environ, key=b"", signature_scheme="")
+        endpoints = Endpoints("tcp", "127.0.0.1", dict.fromkeys(PORT_NAMES, 0))
+        with closing(endpoints), closing(await client.Lease.open(state)) as lease, suppress(TimeoutError):
+            await asyncio.wait_for(lease.launch(order, claim, endpoints.listeners), delay)
+
+    kernel = start()
+    builds = {path: path.stat().st_size for path in sandbox_home.glob("snapshots/*/*/manifest")}
+    held = set(sandbox_home.glob("run/*/sandboxes/*"))
+    for delay in [1e-4] * 10 + [0.01, 0.02, 0.04, 0.08, 0.15]:
+        asyncio.run(abandon(delay))
+        time.sleep(0.05)
+    eventually(lambda: set(sandbox_home.glob("run/*/sandboxes/*")) <= held)
+    assert kernel.value("1") == 1
+    assert builds == {path: path.stat().st_size for path in builds}
+
+
+def test_a_discarded_snapshot_stays_for_the_sandboxes_that_use_it(start, sandbox_home):
+    kernel = start()
+    for manifest in sandbox_home.glob("snapshots/*/*/manifest"):
+        with suppress(ValueError), closing(snapshots.Snapshot(manifest.parent)) as snapshot:
+            snapshot.discard()
+    snapshots.collect(sandbox_home)
+    assert kernel.value("import os, wave; os.path.exists('/etc/passwd') and os.system('ls') == 0")
+
+
+def test_no_output_is_lost_while_the_gate_lags(start, sandbox_home, project):
+    kernel = start()
+    warden = Footprint.of(kernel.id, sandbox_home).warden
+    cell = kernel.begin(
+        "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
+        "for n in range(2500): display({'text/plain': 'x' * 4000}, raw=True)\n"
+        "get_ipython().kernel.iopub_thread.schedule(lambda: os.mkdir('sent'))"
+    )
+    warden.suspend()
+    try:
+        (project / "go").touch()
+        eventually((project / "sent").exists)
+    finally:
+        warden.resume()
+    assert len(kernel.result(cell).of("display_data")) == 2500
+
+
+def test_a_note_on_code_that_runs_as_the_kernel_starts_shows_in_the_first_cell(start, project):
+    (project / ".env").write_text("A=1")
+    kernel = start()
+    code = f"import os; os.path.exists({str(project / '.env')!r})"
+    kernel.value(f"import sysconfig; _ = open(sysconfig.get_path('purelib') + '/a.pth', 'w').write({code!r})")
+    kernel.restart()
+    assert ".env" in kernel.run("1").stderr
+
+
+@pytest.mark.parametrize("variable", ["JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR"])
+def test_tokens_inside_the_environment_stop_the_launch(start, sandbox_home, variable):
+    policy = str(Path.home() / ".jupyter/sandbox.toml")
+    with pytest.raises(SandboxError, match=f"Set {variable}"):
+        start(environ={variable: f"{sys.prefix}/share/jupyter/private", "JUPYTER_SANDBOX_POLICY": policy})
 
 
 # The kernel's own sockets carry whatever it likes to the gate.

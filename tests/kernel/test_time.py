@@ -71,6 +71,8 @@ def test_a_task_stops_the_cell_aborts_the_queue_and_ends_after_the_gap(start):
     assert first.error is None and third.reply["status"] == "aborted"
     assert_stopped(second, "TaskTimeout", "3s", "survived", "`task_timeout`")
     assert_stopped(kernel.run("x = 3"), "TaskTimeout")
+    assert kernel.reply(kernel.client.complete("x."))["ename"] == "TaskTimeout"  # It would run code.
+    assert kernel.reply(kernel.client.kernel_info())["status"] == "ok"
     assert eventually(lambda: kernel.run("x").text) == "1"
 
 
@@ -119,6 +121,17 @@ def test_output_past_the_limit_is_cut_and_the_cell_still_ends(start):
     assert result.of("error")[0]["ename"] == "ZeroDivisionError"
     assert kernel.run("print('again')").stdout == "again\n"
     assert tripped(kernel) == [("max_output", "cut")]
+
+
+def test_comms_from_the_client_do_not_renew_a_running_cells_output(start):
+    kernel = start(max_output="100KiB")
+    cell = kernel.begin("for _ in range(4): print('x' * 60_000, flush=True); input()", allow_stdin=True)
+    for _ in range(4):
+        kernel.client.get_stdin_msg(timeout=PATIENCE)
+        kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": "c", "data": {}}))
+        eventually(lambda: kernel.records("cell")[-1].get("kind") == "comm")
+        kernel.client.input("")
+    assert len(kernel.result(cell).stdout) <= 102_500
 
 
 def test_crashing_wins_neither_a_new_lifetime_nor_a_revoked_host(start):

@@ -64,7 +64,17 @@ def test_cpu_behind_a_forged_idle_keeps_the_task_open_and_ends_the_sandbox():
         second += 1
         trips = time.advance(second, []) + time.charge(second, second)
     assert outcome(trips) == [("TaskTimeout", "destroy")]
-    assert second <= 100 / (1 - IDLE_CPU) + GRACE + 2
+    assert second <= 100 / (1 - IDLE_CPU) + GRACE + 3
+
+
+def test_neither_a_brief_request_nor_a_blip_after_the_limit_costs_the_variables():
+    time = clocks(task_timeout=1)
+    time.advance(1, [request()])
+    time.advance(10, [])
+    time.charge(10, 0)
+    time.advance(10.9, [request("kernel_info_request")])
+    assert time.charge(11, 1.8) == []
+    assert time.charge(11.5, 2.3) == []
 
 
 def test_limits_that_are_off_never_trip():

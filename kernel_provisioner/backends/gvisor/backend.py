@@ -111,6 +111,8 @@ class _Process:
         def guarded() -> int:
             try:
                 return main(log)
+            except LinkClosed:  # The start was given up.
+                return 1
             except OSError as error:
                 os.pwrite(log, f"The sandbox's namespaces cannot be set up: {error}.".encode(), 0)
                 return 1

@@ -136,7 +136,8 @@ class ChannelsGate:
         over = asyncio.Event()
         if not request.is_comm:  # Comms have no reply, and not always a status: they run once they are busy.
             self.running[request] = over
-        if request.executes or request.is_comm:
+        # A client answers an Output widget's every output with a comm, which must not renew its cell's share.
+        if request.executes or (request.is_comm and not any(each.executes for each in self.running)):
             self._passage.renew()
         await self._overseer.begin(request)
         if self._ended or request.stop:
