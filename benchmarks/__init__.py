@@ -1,1 +1,5 @@
-"""Measurements against a plain ipykernel."""
+"""Measurements against a plain ipykernel. ``__main__`` states the method.
+
+A *group* is a function that takes a ``Bench`` and yields *rows*. A row holds the samples of one measure,
+those of its *baseline*, and its target.
+"""

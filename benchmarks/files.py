@@ -1,7 +1,4 @@
-"""What the files gate costs. Run alone with ``python -m benchmarks.files``, after ``jupyter sandbox setup``.
-
-Each figure is a median in milliseconds, and the things that it is compared with take turns with it.
-"""
+"""What the files gate costs. The product cannot bind a project directly, so a bare runsc does that."""
 
 import json
 import os
@@ -10,21 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from statistics import median
-
-from jupyter_client.manager import start_new_kernel
 
 from kernel_provisioner import linux
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.link import Link
 from kernel_provisioner.state import state_home
 
+from .harness import PATIENCE, Bench, Kernel
+from .rows import Row
+
 _FILES = 2000
-_PATIENCE = 600
 
 # Each prints the seconds that it took.
 _TIMED = (
@@ -55,29 +50,8 @@ def _furnish(project: Path) -> None:
         subprocess.run(["git", *command.split()], cwd=project / "repository", check=True)
 
 
-@contextmanager
-def _kernel(name: str, folder: Path) -> Iterator[Callable[[str], str]]:
-    """Yields a function that runs a cell and returns what it printed."""
-    manager, client = start_new_kernel(kernel_name=name, cwd=str(folder), startup_timeout=_PATIENCE)
-
-    def run(code: str) -> str:
-        shown: list[dict[str, str]] = []
-        reply = client.execute_interactive(
-            code, timeout=_PATIENCE, output_hook=lambda message: shown.append(message["content"])
-        )
-        if reply["content"]["status"] != "ok":
-            raise RuntimeError(reply["content"])
-        return "".join(each["text"] for each in shown if each.get("name") == "stdout")
-
-    try:
-        yield run
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
-def _bound_directly(project: Path, code: str) -> str:
-    """Run ``code`` under a bare runsc, with no gate between it and the project."""
+def _bare(project: Path, code: str) -> float:
+    """Run ``code`` under a bare runsc, with ``project`` bound directly."""
     runsc = find_runsc(state_home())
     ours, theirs = Link.pair()
 
@@ -100,68 +74,42 @@ def _bound_directly(project: Path, code: str) -> str:
         child = linux.fork("bare", lambda: run(Path(work)), keep=[theirs.fileno()])
         theirs.close()
         try:
-            return str(ours.receive(_PATIENCE)["printed"])
+            return float(ours.receive(PATIENCE)["printed"])
         finally:
             ours.close()
             os.waitpid(child, 0)
 
 
-def _throughput(project: Path, rounds: int) -> dict[str, list[float]]:
-    _furnish(project)
-    seconds = defaultdict(list)
-    with _kernel("python3", project) as plain, _kernel("sandboxed-python", project) as sandboxed:
-        rows: dict[str, Callable[[], str]] = {
-            "create_sandbox": lambda: sandboxed(_CREATE),
-            "create_direct_bind": lambda: _bound_directly(project, _CREATE),
-            "git_status_sandbox": lambda: sandboxed(_STATUS),
-            "git_status_direct_bind": lambda: _bound_directly(project, _STATUS),
-            "read_csv_sandbox": lambda: sandboxed(_READ_CSV),
-            "read_csv_plain": lambda: plain(_READ_CSV),
-        }
-        for _ in range(rounds):
-            for name, row in rows.items():
-                seconds[name].append(float(row()))
-                shutil.rmtree(project / "out", ignore_errors=True)
-    return seconds
+def _printed(kernel: Kernel, code: str) -> float:
+    return float("".join(each["text"] for each in kernel.run(code)[1] if each.get("name") == "stdout"))
 
 
-def _cell_cost(base: Path, rounds: int) -> dict[str, list[float]]:
-    """The round trip of a cell that changes one file, in a small project and in a large one."""
-    sizes = 1000, 100_000
-    for size in sizes:
-        _fill(base / str(size), size)
-    seconds = defaultdict(list)
-    with (
-        _kernel("sandboxed-python", base / str(sizes[0])) as small,
-        _kernel("sandboxed-python", base / str(sizes[1])) as large,
-    ):
-        for number in range(rounds):
-            for size, run in zip(sizes, (small, large), strict=True):
-                began = time.perf_counter()
-                run(f"with open('0/0.txt', 'w') as file: file.write('{number}')")
-                seconds[f"cell_{size}_files"].append(time.perf_counter() - began)
-    # The first change waits for the gate's one walk of the project, unless a quiet moment came first.
-    return seconds | {f"first_{name}": values[:1] for name, values in seconds.items()}
+def files(bench: Bench) -> Iterator[Row]:
+    _furnish(project := bench.project())
+
+    def create(run: Callable[[str], float]) -> float:
+        seconds = run(_CREATE)
+        shutil.rmtree(project / "out")
+        return seconds
+
+    with Kernel({"pool_size": 0}, project) as sandboxed, Kernel(None, project) as other:
+        gated, plain, bound = partial(_printed, sandboxed), partial(_printed, other), partial(_bare, project)
+        ours, theirs = bench.in_turns(5, partial(gated, _READ_CSV), partial(plain, _READ_CSV))
+        yield Row("`read_csv` of 100 MB from the project", ours, theirs, ratio=1.15)
+        ours, theirs = bench.in_turns(5, partial(create, gated), partial(create, bound))
+        yield Row("creating 2,000 project files", ours, theirs, "direct bind", ratio=2)
+        ours, theirs = bench.in_turns(5, partial(gated, _STATUS), partial(bound, _STATUS))
+        yield Row("`git status` on 2,000 files", ours, theirs, "direct bind", ratio=2)
 
 
-def samples(rounds: int) -> dict[str, list[float]]:
-    """The seconds that each row took, each time."""
-    with tempfile.TemporaryDirectory() as folder:
-        return _throughput(Path(folder, "project"), rounds) | _cell_cost(Path(folder), 10 * rounds)
+def size(bench: Bench) -> Iterator[Row]:
+    def cell(kernel: Kernel) -> float:
+        return kernel.run("with open('0/0.txt', 'w') as file: file.write('changed')")[0]
 
-
-def measure(rounds: int = 5) -> dict[str, float]:
-    ms = {name: median(values) * 1e3 for name, values in samples(rounds).items()}
-    ratios = {
-        "create": ("create_sandbox", "create_direct_bind"),
-        "git_status": ("git_status_sandbox", "git_status_direct_bind"),
-        "read_csv": ("read_csv_sandbox", "read_csv_plain"),
-        "cell": ("cell_100000_files", "cell_1000_files"),
-    }
-    return {f"{name}_ms": value for name, value in ms.items()} | {
-        f"{name}_ratio": ms[ours] / ms[theirs] for name, (ours, theirs) in ratios.items()
-    }
-
-
-if __name__ == "__main__":
-    print(json.dumps({name: round(value, 2) for name, value in measure().items()}, indent=2))
+    _fill(large := bench.project(), 100_000)
+    _fill(small := bench.project(), 1000)
+    with Kernel({"pool_size": 0}, large) as one, Kernel({"pool_size": 0}, small) as other:
+        bench.settle(2)
+        ours, theirs = bench.in_turns(100, partial(cell, one), partial(cell, other))
+    # The aim is no growth at all. The tenth is for noise.
+    yield Row("a cell that changes 1 of 100,000 files", ours, theirs, "1 of 1,000", ratio=1.1)

@@ -1,13 +1,8 @@
-"""A download from a loopback server, and a new connection to it: in a sandbox and in a plain kernel.
-
-Run alone with ``python -m benchmarks.network``.
-"""
+"""A download from a loopback server, and a new connection to it: in a sandbox and in a plain kernel."""
 
 import ast
-import json
 import multiprocessing
 import socket
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,8 +12,10 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
+from .harness import Bench
+from .rows import Row
+
 _SIZE = 200_000_000
-_ROUNDS = 5
 
 # The same code runs in both kernels, with only HOST differing.
 _CLIENT = """
@@ -88,13 +85,13 @@ def _kernel(metadata: dict[str, Any], setup: str) -> Iterator[Callable[[str], fl
             manager.shutdown_kernel(now=True)
 
 
-def measure() -> dict[str, float]:
-    """Medians in seconds, with the two kernels taking turns so that both meet the same load."""
+def _samples(rounds: int) -> dict[str, list[float]]:
+    """Seconds, with the two kernels taking turns so that both meet the same load."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         server = multiprocessing.get_context("fork").Process(target=_serve, args=(listener,), daemon=True)
         server.start()
-    config = {"allow_hosts": [f"host.internal:{port}"]}
+    config = {"pool_size": 0, "allow_hosts": [f"host.internal:{port}"]}
     sandboxed = {"kernel_provisioner": {"provisioner_name": "sandbox-provisioner", "config": config}}
     setup = f"PORT, SIZE = {port}, {_SIZE}; HOST = "
     found = {}
@@ -104,17 +101,17 @@ def measure() -> dict[str, float]:
             _kernel(sandboxed, f"{setup}'host.internal'") as box,
         ):
             for name, trial in _TRIALS.items():
-                rounds = [(plain(trial), box(trial)) for _ in range(_ROUNDS)]
-                found[f"{name}_plain"], found[name] = map(statistics.median, zip(*rounds, strict=True))
+                pairs = [(plain(trial), box(trial)) for _ in range(rounds)]
+                found[f"{name}_plain"], found[name] = map(list, zip(*pairs, strict=True))
     finally:
         server.kill()
         server.join()
-    return found | {
-        "download_urllib_ratio": found["download_urllib"] / found["download_urllib_plain"],
-        "download_requests_ratio": found["download_requests"] / found["download_requests_plain"],
-        "connection_added": found["connection"] - found["connection_plain"],
-    }
+    return found
 
 
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+def network(bench: Bench) -> Iterator[Row]:
+    found = _samples(bench.rounds(5))
+    for library in ("urllib", "requests"):
+        name = f"download_{library}"
+        yield Row(f"a 200 MB download with {library}", found[name], found[f"{name}_plain"], ratio=5)
+    yield Row("a new connection", found["connection"], found["connection_plain"], added=0.005)
