@@ -37,7 +37,7 @@ test-slow: .venv/browser panel build/state/runtimes
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 bench: install build/state/runtimes
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
