@@ -88,7 +88,7 @@ def shutdown(bench: Bench) -> Iterator[Row]:
 
 def papermill(bench: Bench) -> Iterator[Row]:
     project = bench.project()
-    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    blank: dict[str, object] = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
     cells = [blank | {"id": f"cell-{number}", "source": code} for number, code in enumerate(_NOTEBOOK)]
     metadata = {"language_info": {"name": "python"}}
     (project / "in.ipynb").write_text(
