@@ -28,6 +28,7 @@ from .base import Backend, Shape
 _FORMAT = 1
 _ATTEMPTS = 3  # Builds to try while the environment keeps changing under them.
 _WARM_FACTOR = 5  # Importing heavy packages takes several times a backend's patience.
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _UNUSED = 14 * 24 * 3600  # Seconds after which `gc` drops a snapshot that nothing has restored.
 
 
@@ -139,21 +140,18 @@ def _drop_builds(home: Path, keep_fresh: bool) -> list[Path]:
 
 def kernel_environment(image: Image, shape: Shape) -> dict[str, str]:
     """The variables that the kernel's process starts with."""
-    folders = [
-        f"{LAYER}/bin",
-        f"{image.prefix}/bin",
-        f"{HOME}/.local/bin",
-        "/usr/local/bin",
-        "/usr/bin",
-        "/bin",
-    ]
+    if image.root:
+        folders = [*image.env["PATH"].split(":"), f"{HOME}/.local/bin"]
+    else:
+        folders = [f"{image.prefix}/bin", f"{HOME}/.local/bin", *_SYSTEM_PATH]
     return {
-        "PATH": ":".join(dict.fromkeys([*folders, "/usr/local/sbin", "/usr/sbin", "/sbin"])),
+        "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh",
+        "LANG": "C.UTF-8",
+        **image.env,
+        "PATH": ":".join(dict.fromkeys([f"{LAYER}/bin", *folders])),
         "HOME": HOME,
         "USER": USER,
         "LOGNAME": USER,
-        "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh",
-        "LANG": "C.UTF-8",
         "VIRTUAL_ENV": LAYER,
         "MPLCONFIGDIR": "/run/kernel/matplotlib",  # Keeps the font cache in the snapshot.
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
@@ -182,7 +180,8 @@ def _build(backend: Backend, image: Image, shape: Shape, folder: Path) -> None:
             raise SandboxError(f"{backend.title} did not start.") from error
         if answer.get("event") != "done":
             raise SandboxError(f"ipykernel did not start in the sandbox: {answer.get('text')}.")
-        loaded.extend(answer["files"])
+        if not image.root:  # A Docker image never changes, and its paths mean nothing on the host.
+            loaded.extend(answer["files"])
 
     began = stamps.now()
     private_directory(folder)

@@ -14,8 +14,10 @@ import click
 from jupyter_core.paths import jupyter_data_dir
 
 from ..errors import SandboxError
+from ..images.oci.engine import NoEngine
 from ..policy import SETTINGS, Policy, places
 from ..policy.layers import check_layer
+from . import images
 from .policy import DEFAULT_KERNEL, PROVISIONER
 
 PROBE_TIMEOUT = 60.0  # For another environment's Python to start, perhaps from a network disk.
@@ -64,6 +66,8 @@ def install_command(
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,127}", name):
         raise click.BadParameter("use letters, digits, '.', '-' and '_'.", param_hint="--name")
     config = _config({key: value for key, value in given.items() if value not in (None, ())})
+    if python is not None and config.get("image", "host") != "host":
+        raise click.UsageError("Give only one of --python and --image: an image brings its own Python.")
     if python is not None:
         config["python"] = _interpreter(python)
     # The wheel's own kernel is in this environment, where Jupyter may well look first.
@@ -75,6 +79,10 @@ def install_command(
     target = folder / "kernel.json"
     if target.exists() and PROVISIONER.encode() not in target.read_bytes() and not force:
         raise SandboxError(f"{target} is a kernel that is not sandboxed. Choose another --name, or --force.")
+    try:
+        images.fetch(config.get("image", "host"))
+    except NoEngine as error:
+        click.secho(f"{error} The kernel will try again as it starts.", fg="yellow", err=True)
     default = "Sandboxed Python" if name == DEFAULT_KERNEL else f"Sandboxed Python ({name})"
     partial = folder / f".kernel.json.{os.getpid()}"
     try:
@@ -107,7 +115,7 @@ def _config(given: dict[str, Any]) -> dict[str, Any]:
             raise click.BadParameter(f"write each as {example}.", param_hint="--secrets") from None
     parsed = check_layer(config, "Cannot install", Path.cwd(), places.home_of(os.environ))
     # Paths start from here, not from each notebook. A URL is kept as its rule, without any password.
-    exact = ("project", "mounts", "allow_hosts", "deny_hosts", "inspect_hosts", "secrets")
+    exact = ("project", "mounts", "image", "allow_hosts", "deny_hosts", "inspect_hosts", "secrets")
     return config | {key: parsed[key] for key in exact if key in parsed}
 
 

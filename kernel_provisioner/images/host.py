@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -59,6 +59,8 @@ class Image(msgspec.Struct, frozen=True):
     """A Docker image's digest."""
     env: dict[str, str] = {}
     """A Docker image's variables."""
+    notes: tuple[str, ...] = ()
+    """For the first cell: why this may not be the image that was meant."""
 
     def agent_env(self) -> dict[str, str]:
         """The variables that the agent starts with. Its Python may need the image's to find libraries."""
@@ -67,7 +69,7 @@ class Image(msgspec.Struct, frozen=True):
 
     def digest(self) -> str:
         """Names the image's layout. It stays the same when packages change."""
-        layout = msgspec.structs.replace(self, stamps={})
+        layout = msgspec.structs.replace(self, stamps={}, notes=())
         return hashlib.sha256(msgspec.json.encode(layout)).hexdigest()
 
     def write(self, root: Path, beneath: str = "/") -> None:
@@ -121,6 +123,10 @@ def load(python: str, home: str, state: Path) -> Image:
 @cache
 def _recipe() -> dict[str, list[str]]:
     return tomllib.loads((shipped("snapshots") / "host.toml").read_text())
+
+
+def preloadable() -> list[str]:
+    return _recipe()["preload"]
 
 
 def _probe(python: str, home: str) -> _Facts:
@@ -201,7 +207,9 @@ def _describe(facts: _Facts, home: str) -> Image:
     outside = [each for each in (*facts.path, *facts.editable) if not within(os.path.realpath(each), inside)]
     on_path = tuple(each for each in facts.path if each in outside)
     etc_files, etc_links = _etc(recipe)
-    layer_files, layer_links = _layer(facts, on_path)
+    layer_files, layer_links = layer(
+        facts.base_executable, facts.version, facts.purelib, facts.sites, facts.pip, on_path
+    )
     watched = [
         *(__file__, *(str(shipped("snapshots") / name) for name in ("host.toml", "probe.py"))),
         *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache"),
@@ -230,7 +238,8 @@ def _describe(facts: _Facts, home: str) -> Image:
     )
 
 
-def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]]:
+def made_up_etc() -> tuple[dict[str, bytes], dict[str, str]]:
+    """The files and links that every image gets: the kernel's user, and the way to the network gate."""
     made_up = {
         "passwd": f"root:x:0:0:root:/root:/bin/sh\n{USER}:x:1000:1000:Sandbox:{HOME}:/bin/sh\n"
         "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
@@ -241,33 +250,44 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }
     files = {f"/etc/{name}": text.encode() for name, text in made_up.items()}
+    return files, {"/etc/mtab": "/proc/mounts", "/var/tmp": "/tmp"}
+
+
+def certificates() -> bytes:
+    """The public authorities that this machine trusts."""
+    found = next(filter(os.path.isfile, _recipe()["certificates"]), None)
+    return Path(found).read_bytes() if found else b""
+
+
+def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]]:
+    files, links = made_up_etc()
     for name in recipe["copied"]:
         with suppress(OSError):
             files[name] = Path(name).read_bytes()
     bundle = "/etc/ssl/certs/ca-certificates.crt"
-    found = next(filter(os.path.isfile, recipe["certificates"]), None)
-    files[bundle] = Path(found).read_bytes() if found else b""
-    links = {name: bundle for name in recipe["certificates"] if name != bundle}
-    return files, links | {"/etc/mtab": "/proc/mounts", "/var/tmp": "/tmp"}
+    files[bundle] = certificates()
+    return files, {name: bundle for name in recipe["certificates"] if name != bundle} | links
 
 
-def _layer(facts: _Facts, on_path: Iterable[str]) -> tuple[dict[str, bytes], dict[str, str]]:
+def layer(
+    python: str, version: Sequence[int], purelib: str, sites: list[str], wheels: list[str], on_path: Iterable[str] = ()
+) -> tuple[dict[str, bytes], dict[str, str]]:
     """pip leaves alone what lies outside its own environment, so an upgrade here shadows the host's copy."""
-    major, minor, _ = facts.version
-    sites = [f"import site; site.addsitedir({folder!a})" for folder in facts.sites]
+    major, minor = version[:2]
+    sites = [f"import site; site.addsitedir({folder!a})" for folder in sites]
     # Python leaves out a folder that does not exist, as these do not when the snapshot is taken.
     sites += [f"import sys; {folder!a} in sys.path or sys.path.append({folder!a})" for folder in on_path]
     pip = f'#!/bin/sh\nexec {LAYER}/bin/python -m pip "$@"\n'
     texts = {
-        "pyvenv.cfg": f"home = {os.path.dirname(facts.base_executable)}\n"
+        "pyvenv.cfg": f"home = {os.path.dirname(python)}\n"
         "include-system-site-packages = false\n",
         # Last in the alphabet, so that what is installed here comes first on sys.path.
-        f"{facts.purelib}/~host.pth": "\n".join([*sites, *facts.pip]) + "\n",
+        f"{purelib}/~host.pth": "\n".join([*sites, *wheels]) + "\n",
         "bin/pip": pip,
         "bin/pip3": pip,
     }
     links = {
-        "bin/python": facts.base_executable,
+        "bin/python": python,
         f"bin/python{major}": "python",
         f"bin/python{major}.{minor}": "python",
         "lib64": "lib",

@@ -23,11 +23,15 @@ LARGE_PACKAGE = 48 << 20
 _MAX_LARGE = 6
 
 _AGENT = "/.sandbox/guest"
+_START = "/.sandbox/start"
+_EMPTY = "/.sandbox/empty"
 _SITES = ("site-packages", "dist-packages")
 
 
 def plan(image: Image, programs: Iterable[str]) -> list[Tree]:
     """The layers, lowest first. The less often something changes, the lower it lies."""
+    if image.root:
+        return [_launcher(image), Tree.beneath(image.root), _agent()]
     system = _system()
     environment = Tree()
     for path in image.environment:
@@ -90,8 +94,24 @@ def _bootable(script: str) -> Tree:
     return tree
 
 
+def _init(lowest: str, start: list[str]) -> str:
+    return f"lowest={lowest}\nset -- {shlex.join(start)}\n" + (shipped("guest") / "microvm/init.sh").read_text()
+
+
+def _agent_command(image: Image) -> list[str]:
+    return [image.python, "-I", "-S", "-B", _AGENT, "microvm"]
+
+
+def _launcher(image: Image) -> Tree:
+    """Boots a Docker image, which may have no shell or mount. None of it shows in the guest's root."""
+    variables = shlex.join(f"{name}={value}" for name, value in image.agent_env().items() if name != "PATH")
+    tree = trial_tree(f"export {variables}\n{_init(_EMPTY, _agent_command(image))}")
+    tree.put(_EMPTY, FOLDER)
+    return tree
+
+
 def _system() -> Tree:
-    tree = _bootable((shipped("guest") / "microvm" / "init.sh").read_text())
+    tree = _bootable(_init("/", [_START]))
     for found in filter(None, map(_find, _recipe()["tools"])):
         _add_program(tree, found)
     for path in _recipe()["data"]:
@@ -146,14 +166,19 @@ def _package(path: str) -> str:
     return ""
 
 
-def _made_up(image: Image) -> Tree:
+def _agent() -> Tree:
     tree = Tree()
+    tree.put("/dev", FOLDER)
+    for source in shipped("guest").rglob("*.py"):
+        tree.write(f"{_AGENT}/{source.relative_to(shipped('guest'))}", source.read_bytes())
+    return tree
+
+
+def _made_up(image: Image) -> Tree:
+    tree = _agent()
     for path, target in image.links.items():
         tree.link(path, target)
     for path, content in image.files.items():
         tree.write(path, content, executable=os.path.basename(os.path.dirname(path)) == "bin")
-    for source in shipped("guest").rglob("*.py"):
-        tree.write(f"{_AGENT}/{source.relative_to(shipped('guest'))}", source.read_bytes())
-    start = shlex.join([image.python, "-I", "-S", "-B", _AGENT, "microvm"])
-    tree.write("/.sandbox/start", os.fsencode(f"#!/bin/sh\nexec {start}\n"), executable=True)
+    tree.write(_START, os.fsencode(f"#!/bin/sh\nexec {shlex.join(_agent_command(image))}\n"), executable=True)
     return tree

@@ -79,7 +79,7 @@ def write(tree: Tree, image: BinaryIO, advance: Callable[[int], None]) -> None:
         else:
             position = image.tell()
             if entry.content is None:
-                position = _copy(path, entry.size, image, copied)
+                position = _copy(tree.root + path, entry.size, image, copied)
             else:
                 image.write(entry.content)
             advance(entry.size)

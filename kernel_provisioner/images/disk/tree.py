@@ -31,6 +31,15 @@ class Tree(dict[str, Entry]):
 
     def __init__(self) -> None:
         super().__init__({"/": FOLDER})
+        self.root = ""  # The host's folder that holds the files, unless they are at their own paths.
+
+    @classmethod
+    def beneath(cls, root: str) -> "Tree":
+        """All that a folder of the host holds. No link is followed."""
+        tree = cls()
+        tree.root = root
+        tree._descend([""])
+        return tree
 
     @classmethod
     def of(cls, entries: Iterable[tuple[str, Entry]]) -> "Tree":
@@ -70,11 +79,13 @@ class Tree(dict[str, Entry]):
 
     def mirror(self, path: str) -> None:
         """Add the host's ``path`` and all beneath it. Links beneath it are kept, and not followed."""
-        pending = [found] if (found := self.follow(path)) and self[found] == FOLDER else []
+        self._descend([found] if (found := self.follow(path)) and self[found] == FOLDER else [])
+
+    def _descend(self, pending: list[str]) -> None:
         while pending:
             folder = pending.pop()
-            for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
-                if entry := _read(child := f"{folder}/{name}"):
+            for name in os.listdir(self.root + folder) if os.access(self.root + folder, os.R_OK) else ():
+                if entry := _read(self.root + (child := f"{folder}/{name}")):
                     self[child] = entry
                     if entry == FOLDER:
                         pending.append(child)
@@ -90,7 +101,8 @@ class Tree(dict[str, Entry]):
 
     def digest(self) -> str:
         """Names the contents. A file of the host counts by its size and time, as for git or rsync."""
-        return hashlib.sha256(ascii([(path, *self[path]) for path in sorted(self)]).encode()).hexdigest()
+        entries = ascii([(path, *self[path]) for path in sorted(self)])
+        return hashlib.sha256(f"{self.root}{entries}".encode(errors="surrogateescape")).hexdigest()
 
 
 def _link_to(target: str) -> Entry:
