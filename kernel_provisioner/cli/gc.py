@@ -12,7 +12,9 @@ from ..supervisor import leftovers
 
 
 @click.command("gc")
-@click.option("--images", is_flag=True, help="Also drop recently used Docker images, unless a kernel runs on them.")
+@click.option(
+    "--images", is_flag=True, help="Also drop recently used Docker images, unless a kernel runs on them."
+)
 def gc_command(images: bool) -> None:
     """Drop unused images and snapshots, expired audit logs with their undo data, and what a crash left."""
     state = state_home()

@@ -9,10 +9,9 @@ import click
 from ..backends import obstacles
 from ..errors import SandboxError
 from ..images import runtimes
-from ..images.download import Progress
 from ..policy import resolve
 from ..state import state_home
-from . import microvm
+from . import images, microvm
 from .policy import DEFAULT_KERNEL, kernel_config
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -44,7 +43,7 @@ def setup_command(
 
     required = policy.isolation == "microvm"
     try:
-        runsc = runtimes.install_runsc(state, runsc_source, click.echo, _progress())
+        runsc = runtimes.install_runsc(state, runsc_source, click.echo, images.progress())
         click.echo(f"gVisor: {runsc} ({runtimes.runsc_release(runsc) or 'no release date'})")
     except SandboxError as error:
         if not required:
@@ -52,7 +51,7 @@ def setup_command(
         click.echo(f"No gVisor: {error}")
     own = {name.removeprefix("guest_"): path for name, path in files.items() if path}
     if own or not (no_microvm or policy.isolation == "gvisor"):
-        microvm.get_runtime(state, own, required, _progress())
+        microvm.get_runtime(state, own, required, images.progress())
     if runtimes_only:
         return
     if found := obstacles.explain():
@@ -62,17 +61,8 @@ def setup_command(
 
     if policy.isolation == "auto":
         microvm.try_boot(state)
-    click.echo(f"Building the image and snapshot for {python}")
+    images.fetch(policy.image)
+    click.echo(f"Building the image and snapshot for {python if policy.image == 'host' else policy.image}")
     started = time.monotonic()
-    isolation = prepare(policy, python, state, _progress())
+    isolation = prepare(policy, python, state, images.progress())
     click.echo(f"Ready after {time.monotonic() - started:.1f} s: {kernel} runs with {isolation} isolation.")
-
-
-def _progress() -> Progress | None:
-    """One line that redraws itself. It has no thread, as building a snapshot forks."""
-
-    def show(done: int, total: int | None) -> None:
-        line = f"  {done / 1e6:.0f}" + (f" of {total / 1e6:.0f} MB" if total else " MB")
-        click.echo(f"{line}\x1b[K\r", nl=done == total, err=True)
-
-    return show if sys.stderr.isatty() else None

@@ -1,8 +1,8 @@
 """From the ``image`` setting to an image: what each source stands for now, and fetching it if need be.
 
-A *source* is a name in an engine, a Dockerfile or an archive. Its *version* is cheap to ask for at each start:
-the engine's id, the Dockerfile's hash, or the archive's stamp. A *record* in ``images/sources/`` says which
-digest a source had at which version.
+A *source* is a name in an engine, a Dockerfile or an archive. Its *version* is cheap to ask for at each
+start: the engine's id, the Dockerfile's hash, or the archive's stamp. A *record* in ``images/sources/`` says
+which digest a source had at which version.
 """
 
 import glob
@@ -117,7 +117,9 @@ class _Source:
         if self._path and dockerfile is None:
             with open(self._path, "rb", buffering=0) as file:
                 size, progress = os.fstat(file.fileno()).st_size, report.begin(f"Reading {self._path}")
-                image = store.add(self._state, partial(Archive, file.read, size, progress=progress), unpacking)
+                image = store.add(
+                    self._state, partial(Archive, file.read, size, progress=progress), unpacking
+                )
         else:
             with self._engine() as engine:
                 earlier = _read(self.file)
@@ -163,7 +165,9 @@ class _Source:
         if re.fullmatch("sha256:[0-9a-f]{64}", digest) and (image := store.find(self._state, digest)):
             return image
         progress = report.begin("Copying the image from Docker")
-        return store.add(self._state, lambda to: Archive(engine.save(engine_id), None, to, progress), unpacking)
+        return store.add(
+            self._state, lambda to: Archive(engine.save(engine_id), None, to, progress), unpacking
+        )
 
     def is_dockerfile(self) -> bool:
         return self._dockerfile() is not None
@@ -222,10 +226,12 @@ def is_current(image: Image, setting: str, variables: Mapping[str, str], state: 
 
 
 def collect(state: Path, everything: bool = False) -> list[str]:
-    """Remove the images that no sandbox uses and that no source has lately stood for. Returns their digests."""
+    """Remove the images that no sandbox uses and no source has lately stood for. Returns their digests."""
     wanted = set()
     for file in state.glob(f"images/sources/{_FORMAT}-*.json"):
-        if not (record := _read(file)) or (os.path.isabs(record.source) and not os.path.exists(record.source)):
+        if not (record := _read(file)) or (
+            os.path.isabs(record.source) and not os.path.exists(record.source)
+        ):
             file.unlink(missing_ok=True)
         elif not everything and time.time() - file.stat().st_mtime < _UNUSED:
             wanted.add(record.digest)

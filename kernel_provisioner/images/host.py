@@ -270,7 +270,12 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
 
 
 def layer(
-    python: str, version: Sequence[int], purelib: str, sites: list[str], wheels: list[str], on_path: Iterable[str] = ()
+    python: str,
+    version: Sequence[int],
+    purelib: str,
+    sites: list[str],
+    wheels: list[str],
+    on_path: Iterable[str] = (),
 ) -> tuple[dict[str, bytes], dict[str, str]]:
     """pip leaves alone what lies outside its own environment, so an upgrade here shadows the host's copy."""
     major, minor = version[:2]
@@ -279,8 +284,7 @@ def layer(
     sites += [f"import sys; {folder!a} in sys.path or sys.path.append({folder!a})" for folder in on_path]
     pip = f'#!/bin/sh\nexec {LAYER}/bin/python -m pip "$@"\n'
     texts = {
-        "pyvenv.cfg": f"home = {os.path.dirname(python)}\n"
-        "include-system-site-packages = false\n",
+        "pyvenv.cfg": f"home = {os.path.dirname(python)}\ninclude-system-site-packages = false\n",
         # Last in the alphabet, so that what is installed here comes first on sys.path.
         f"{purelib}/~host.pth": "\n".join([*sites, *wheels]) + "\n",
         "bin/pip": pip,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from . import bounds, patterns, places
+from . import bounds, images, patterns, places
 from .files import read_table
 from .project import enclosing_projects, locate
 from .settings import (
@@ -71,7 +71,10 @@ def resolve(
     above = {place for start in (folder, root) for place in (start, *start.parents)}
     for place in sorted(above):  # Outermost first.
         draft.tighten(place / places.PROJECT_FILE, root)
-    draft.protect_file(user_file, root)
+    for path in (user_file, *images.files(draft.values["image"])):
+        draft.protect_file(path, root)
+    if "image" in ceilings:
+        images.check_allowed(draft.values["image"], ceilings["image"], str(admin_file))
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
     for name, value in draft.values.items():
         origin = draft.origins[name]
@@ -96,6 +99,8 @@ def _anchored(layer: dict[str, Any], base: Path, home: Path) -> dict[str, Any]:
     """A trusted layer's values, with its paths made absolute from ``base``."""
     if "project" in layer:
         layer["project"] = str(places.real(places.expanded(layer["project"], base, home)))
+    if isinstance(layer.get("image"), str):  # A ceiling is a list of patterns.
+        layer["image"] = images.anchored(layer["image"], base, home)
     if "mounts" in layer:
         mounts = (places.real(places.expanded(mount, base, home)) for mount in layer["mounts"])
         layer["mounts"] = tuple(dict.fromkeys(map(str, mounts)))

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ..errors import SandboxError
-from . import patterns, values
+from . import images, patterns, values
 from .values import DAY, HOUR, MINUTE, GiB, MiB, PolicyError
 
 MIN_MEMORY = 64 * MiB  # An idle ipykernel needs about this much, so less is a forgotten unit.
@@ -274,9 +274,8 @@ SETTINGS: dict[str, Setting] = {
         ranks={"interactive": 0, "safe": 1},
     ),
     "image": Setting(
-        "What the sandbox holds: host mirrors the Python environment.",
-        lambda value: "host" if values.text(value).lower() == "host" else values.text(value),
-        enforced=lambda value: value == "host",
+        "host, which mirrors the Python environment; or a Docker image, a Dockerfile or a saved archive.",
+        images.parse,
     ),
     "preload": Setting("Modules imported before the snapshot: auto, a list, or off.", values.modules),
     "programs": Setting("Further host programs for a microVM's image.", values.texts, order=Order.FEWER),
@@ -304,6 +303,7 @@ def _names(value: object) -> tuple[str, ...]:
 _CEILING_PARSERS: dict[str, Callable[[Any], Any]] = {
     "allow_hosts": lambda value: parse_rules(value, broad=True),
     "env": _names,
+    "image": values.texts,
     "secrets": _names,
 }
 

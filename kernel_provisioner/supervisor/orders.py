@@ -57,11 +57,15 @@ class Order:
                 name: value for name, value in sorted(variables(policy, environ).items()) if _is_early(name)
             },
             image=policy.image,
-            engine={name: environ[name] for name in _ENGINE if name in environ and policy.image != "host"},
+            engine={} if policy.image == "host" else engine_variables(environ),
         )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def engine_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in _ENGINE if name in environ}
 
 
 def _is_early(name: str) -> bool:

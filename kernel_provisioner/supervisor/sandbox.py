@@ -20,7 +20,7 @@ from ..gates import files, network
 from ..gates.channels.kernel import CHANNELS, Kernel
 from ..gates.channels.messages import Message as KernelMessage
 from ..gates.channels.outputs import guest_environment
-from ..images import host
+from ..images import catalog, host
 from ..link import Link, Message
 from ..policy import Policy, check_ceiling, refusal
 from ..policy.places import check_unseen
@@ -40,7 +40,10 @@ _FLUSH = 5.0  # Seconds for a gate, or an orderly guest, to write out what it ho
 
 def plan(order: Order, state: Path) -> tuple[host.Image, Shape, Backend, str | None]:
     """What an order comes to on this machine, with a note if the choice of backend needs one."""
-    image = host.load(order.python, order.home, state)
+    if order.image == "host":
+        image = host.load(order.python, order.home, state)
+    else:
+        image = catalog.load(order.image, order.engine, state)
     preload = image.preload if order.preload is None else tuple(order.preload)
     shape = Shape(order.cpus, order.memory, preload, order.env, tuple(order.programs))
     return image, shape, *choice.choose(order.isolation, state, image, shape)
@@ -78,6 +81,13 @@ class Sandbox:
         self._links: dict[str, Link] = {}
         self.image, self.shape, self.backend, self.note = plan(order, state)
         self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, state)
+
+    def is_stale(self) -> bool:
+        """Whether the same order would now give another sandbox."""
+        order = self.order
+        return self.snapshot.is_stale() or not catalog.is_current(
+            self.image, order.image, order.engine, self._state
+        )
 
     def launch(self) -> None:
         private_directory(Port.SHELL.path(self._folder).parent)
@@ -150,7 +160,8 @@ class Sandbox:
 
     async def claim(self, claim: Claim, policy: Policy) -> list[str]:
         """Put the limits in force and share the project. Returns notes for the first cell."""
-        check_unseen((*self.image.system, *self.image.environment), self._state, claim.environ)
+        if not self.image.root:
+            check_unseen((*self.image.system, *self.image.environment), self._state, claim.environ)
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         scratch, for_machine = self.machine.attach_scratch(
@@ -212,7 +223,7 @@ class Sandbox:
         return answer
 
     def _shares(self, claim: Claim, policy: Policy) -> tuple[list[Share], list[str]]:
-        shares, notes = [], []
+        shares, notes = [], list(self.image.notes)
         if claim.project:
             shares.append(Share(claim.project, claim.project, "project", policy.project_mode == "rw"))
         further = list(policy.mounts)

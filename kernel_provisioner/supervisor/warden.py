@@ -135,7 +135,7 @@ class _Warden:
         self._supervisor.send({"event": "ready"})
         request = await self._claimed
         listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
-        if sandbox.snapshot.is_stale():
+        if sandbox.is_stale():
             return self._end(lost("stale", "The environment has changed."))
         if request["isolation"] not in (None, sandbox.backend.name):
             return self._end(lost("stale", "A restart needs another isolation."))
@@ -146,7 +146,8 @@ class _Warden:
             "event": "start",
             "isolation": sandbox.backend.name,
             "image": watch.policy.image,
-            "python": sandbox.order.python,
+            "image_digest": sandbox.image.id if sandbox.image.root else None,
+            "python": sandbox.image.python if sandbox.image.root else sandbox.order.python,
             "project": claim.project,
             "notebook": claim.notebook,
             "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.

@@ -60,7 +60,7 @@ def test_grants_are_replaced_and_restrictions_add_up(machine):
     assert policy.hide == ("x", "y", "!x", "!.env")
 
 
-@pytest.mark.parametrize("setting", [{"gpus": 1}, {"image": "python:3"}, {"isolation": "container"}])
+@pytest.mark.parametrize("setting", [{"gpus": 1}, {"isolation": "container"}])
 def test_what_is_not_enforced_is_refused(machine, setting):
     with pytest.raises(PolicyError, match="not supported by this version"):
         machine.resolve(kernelspec=setting)

@@ -1,8 +1,8 @@
 """An image as disks for a microVM, built without root.
 
 A *tree* lists files by their paths in the guest. A *layer* is a tree written as a read-only SquashFS file,
-and is cached under its tree's digest. The guest boots from the first layer and lays the others over it, or, for a
-Docker image, over nothing.
+and is cached under its tree's digest. The guest boots from the first layer and lays the others over it, or,
+for a Docker image, over nothing.
 
 Invariants:
 

@@ -95,7 +95,9 @@ def _bootable(script: str) -> Tree:
 
 
 def _init(lowest: str, start: list[str]) -> str:
-    return f"lowest={lowest}\nset -- {shlex.join(start)}\n" + (shipped("guest") / "microvm/init.sh").read_text()
+    return (
+        f"lowest={lowest}\nset -- {shlex.join(start)}\n" + (shipped("guest") / "microvm/init.sh").read_text()
+    )
 
 
 def _agent_command(image: Image) -> list[str]:

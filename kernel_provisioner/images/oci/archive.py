@@ -153,7 +153,9 @@ class Archive:
         for path in paths:
             manifest = self._decode(path, _Manifest)
             if manifest.config:
-                found.append(_Saved(manifest.config.path(), tuple(map(_Descriptor.path, manifest.layers or ()))))
+                found.append(
+                    _Saved(manifest.config.path(), tuple(map(_Descriptor.path, manifest.layers or ())))
+                )
             # An index lists every platform, and an archive may hold only some.
             paths += [each.path() for each in manifest.manifests or () if self._files.find(each.path())]
             del paths[_MAX_MANIFESTS:]

@@ -63,7 +63,7 @@ class FileSystem:
         self._names += len(name)
         if self._entries > MAX_ENTRIES or self._names > MAX_NAMES:
             raise BadImage(
-                f"It has more than {MAX_ENTRIES:,} files, or {show_size(MAX_NAMES)} of names. Make it smaller."
+                f"It has more than {MAX_ENTRIES:,} files, or {show_size(MAX_NAMES)} of names. Remove some."
             )
 
     def store(self, chunks: Iterable[bytes], size: int, executable: bool = False, mtime: int = 0) -> File:

@@ -45,7 +45,9 @@ class _Stream:
     """What tarfile needs of a file, forwards only. It hashes all that passes, up to an allowance."""
 
     def __init__(self, source: io.BufferedReader) -> None:
-        opener = next((each for magic, each in _COMPRESSIONS.items() if source.peek().startswith(magic)), None)
+        opener = next(
+            (each for magic, each in _COMPRESSIONS.items() if source.peek().startswith(magic)), None
+        )
         self._source = opener(source) if opener else source
         self._position = 0
         self.hash = hashlib.sha256()

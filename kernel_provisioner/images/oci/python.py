@@ -36,7 +36,9 @@ def find_python(files: FileSystem, env: Mapping[str, str], home: str) -> Python:
     """The first on the image's PATH. ``home`` is that of the image's user, for ``pip install --user``."""
     executable = _on_path(files, env.get("PATH", DEFAULT_PATH))
     folder = posixpath.dirname(executable)
-    venv = next((each for each in (posixpath.dirname(folder), folder) if _text(files, f"{each}/pyvenv.cfg")), "")
+    venv = next(
+        (each for each in (posixpath.dirname(folder), folder) if _text(files, f"{each}/pyvenv.cfg")), ""
+    )
     lines = (line.partition("=") for line in _text(files, f"{venv}/pyvenv.cfg").splitlines() if venv)
     config = {key.strip().lower(): value.strip() for key, _, value in lines}
 
@@ -64,8 +66,8 @@ def find_python(files: FileSystem, env: Mapping[str, str], home: str) -> Python:
     found = Python(executable, base, venv or base_prefix, (major, minor), purelib, sites, path, [])
     if not found.has(files, "ipykernel"):
         raise BadImage(
-            f"Its Python, {quoted(executable)}, has no ipykernel. Add `RUN python3 -m pip install ipykernel` to "
-            "its Dockerfile, or put the environment that has it first on the PATH, with `ENV PATH=...`."
+            f"Its Python, {quoted(executable)}, has no ipykernel. Add `RUN python3 -m pip install ipykernel` "
+            "to its Dockerfile, or put the environment that has it first on the PATH with `ENV PATH=...`."
         )
     return found if found.has(files, "pip") else found._replace(pip=_bundled_pip(files, stdlib))
 
@@ -101,14 +103,18 @@ def _standard_library(files: FileSystem, executable: str) -> tuple[str, str]:
             for name in [own[0]] if own else filter(_VERSIONED.fullmatch, files.listing(lib)):
                 if files.listing(f"{lib}/{name}").keys() & {"os.py", "os.pyc"}:
                     return prefix, f"{lib}/{name}"
-    raise BadImage(f"Its {quoted(executable)} has no standard library. The kernel needs CPython 3.9 or later.")
+    raise BadImage(
+        f"Its {quoted(executable)} has no standard library. The kernel needs CPython 3.9 or later."
+    )
 
 
 def _system_sites(files: FileSystem, prefix: str, stdlib: str) -> list[str]:
     """Debian and Fedora each change where the system's Python looks."""
     name = posixpath.basename(stdlib)
     if "dist-packages" in _text(files, f"{stdlib}/site.py"):
-        return [f"{prefix}/{each}/dist-packages" for each in (f"local/lib/{name}", "lib/python3", f"lib/{name}")]
+        return [
+            f"{prefix}/{each}/dist-packages" for each in (f"local/lib/{name}", "lib/python3", f"lib/{name}")
+        ]
     patched = prefix == "/usr" and "/usr/local" in _text(files, f"{stdlib}/site.py")
     prefixes = ["/usr/local", prefix] if patched else [prefix]
     return [f"{each}/{lib}/{name}/site-packages" for each in prefixes for lib in _LIBS]
@@ -126,5 +132,7 @@ def _added(files: FileSystem, sites: list[str]) -> list[str]:
 
 def _bundled_pip(files: FileSystem, stdlib: str) -> list[str]:
     folders = (f"{stdlib}/ensurepip/_bundled", "/usr/share/python-wheels")
-    wheels = (f"{each}/{name}" for each in folders for name in fnmatch.filter(files.listing(each), "pip-*.whl"))
+    wheels = (
+        f"{each}/{name}" for each in folders for name in fnmatch.filter(files.listing(each), "pip-*.whl")
+    )
     return [each for each in wheels if each.isascii() and isinstance(files.find(each), File)][:1]

@@ -1,8 +1,8 @@
 """The store of unpacked images.
 
-    images/unpacked/lock              held while unpacking or removing
-    images/unpacked/1-DIGEST/root/    the files
-    images/unpacked/1-DIGEST/image    the description; each process that uses the image holds a shared lock on it
+images/unpacked/lock              held while unpacking or removing
+images/unpacked/1-DIGEST/root/    the files
+images/unpacked/1-DIGEST/image    the description; each process that uses the image holds a shared lock on it
 """
 
 import fcntl
