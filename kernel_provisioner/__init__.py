@@ -1,22 +1,37 @@
 """Sandboxed Python: a Jupyter kernel that runs in a microVM or in gVisor.
 
 Only the names in ``__all__`` are public. They load on first use, because the supervisor and the command
-import this package too and need none of Jupyter's client.
+import this package too and need none of them.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import SandboxError
 
+__all__ = [
+    "AsyncSandbox",
+    "CellError",
+    "Change",
+    "FileInfo",
+    "Image",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "SandboxProvisioner",
+    "UndoResult",
+]
+
 if TYPE_CHECKING:
     from .provisioner import SandboxProvisioner
+    from .sandbox import AsyncSandbox, CellError, Change, FileInfo, Image, Result, Sandbox, UndoResult
+else:
 
-__all__ = ["SandboxError", "SandboxProvisioner"]
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "provisioner" if name == "SandboxProvisioner" else "sandbox"
+        return getattr(import_module(f"{__name__}.{module}"), name)
 
-
-def __getattr__(name: str) -> object:
-    if name == "SandboxProvisioner":
-        from .provisioner import SandboxProvisioner
-
-        return SandboxProvisioner
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return __all__

@@ -65,11 +65,11 @@ def install_command(
     name = name.lower()  # As Jupyter looks it up.
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,127}", name):
         raise click.BadParameter("use letters, digits, '.', '-' and '_'.", param_hint="--name")
-    config = _config({key: value for key, value in given.items() if value not in (None, ())})
+    config = checked_settings(given, "Cannot install")
     if python is not None and config.get("image", "host") != "host":
         raise click.UsageError("Give only one of --python and --image: an image brings its own Python.")
     if python is not None:
-        config["python"] = _interpreter(python)
+        config["python"] = interpreter(python)
     # The wheel's own kernel is in this environment, where Jupyter may well look first.
     own = Path(sys.prefix, "share/jupyter/kernels", name)
     replaces_own = bool(config) and not user and prefix is None and _picked(name) == own.resolve()
@@ -102,8 +102,9 @@ def install_command(
         _warn_if_unreachable(name, folder)
 
 
-def _config(given: dict[str, Any]) -> dict[str, Any]:
+def checked_settings(options: dict[str, Any], where: str) -> dict[str, Any]:
     """The settings as they were typed, which reads best, once they are known to be good."""
+    given = {key: value for key, value in options.items() if value not in (None, ())}
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
     if config.get("preload") in (["auto"], ["off"]):
         config["preload"] = config["preload"][0]
@@ -113,13 +114,13 @@ def _config(given: dict[str, Any]) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             example = """'API_KEY = {env = "API_KEY", hosts = ["api.example.org"]}'"""
             raise click.BadParameter(f"write each as {example}.", param_hint="--secrets") from None
-    parsed = check_layer(config, "Cannot install", Path.cwd(), places.home_of(os.environ))
+    parsed = check_layer(config, where, Path.cwd(), places.home_of(os.environ))
     # Paths start from here, not from each notebook. A URL is kept as its rule, without any password.
     exact = ("project", "mounts", "image", "allow_hosts", "deny_hosts", "inspect_hosts", "secrets")
     return config | {key: parsed[key] for key in exact if key in parsed}
 
 
-def _interpreter(given: str) -> str:
+def interpreter(given: str) -> str:
     path = os.path.expanduser(given)
     found = shutil.which(os.path.join(path, "bin/python") if os.path.isdir(path) else path)
     if found is None:
@@ -158,12 +159,16 @@ def _warn_if_unreachable(name: str, folder: Path) -> None:
         )
 
 
-install_command.params += [
-    click.Option(
-        [f"--{name.replace('_', '-')}"],
-        multiple=name == "preload" or isinstance(getattr(Policy(), name, None), tuple | dict),
-        metavar="VALUE",
-        help=setting.help,
-    )
-    for name, setting in SETTINGS.items()
-]
+def setting_options() -> list[click.Option]:
+    return [
+        click.Option(
+            [f"--{name.replace('_', '-')}"],
+            multiple=name == "preload" or isinstance(getattr(Policy(), name, None), tuple | dict),
+            metavar="VALUE",
+            help=setting.help,
+        )
+        for name, setting in SETTINGS.items()
+    ]
+
+
+install_command.params += setting_options()

@@ -163,7 +163,8 @@ def request(message: Mapping[str, Any], state: Path | None = None) -> Message:
     """Ask the warden of the kernel ``message["id"]``: a kernel id, a unique prefix of one, or ``last``.
 
     The operations are ``status``, ``kill``, ``allow`` and ``revoke`` (with ``host``), ``extend`` (with
-    ``setting`` and ``seconds``) and ``undone`` (with ``detail``, for the audit log).
+    ``setting`` and ``seconds``), ``timeout`` (with a ``request``'s id and ``seconds``), ``interrupt`` (with
+    ``request``), ``new_task`` and ``undone`` (with ``detail``, for the audit log).
     """
     wanted = message["id"]
     running = {path: each for path, each in _statuses(state or state_home()).items() if each["id"]}

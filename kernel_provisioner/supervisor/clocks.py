@@ -3,9 +3,11 @@
 - A request that has run for ``cell_timeout`` is interrupted. If it runs on for ``GRACE``, the sandbox goes.
 - A *task* is code that follows other code with no pause over ``task_gap``. When its running time reaches
   ``task_timeout``, what runs is stopped in the same way, and new code is refused until such a pause.
+- A program that owns the sandbox may give one request another limit, stop it, or begin a new task.
 - CPU that no running request accounts for counts as running time of the task, above ``IDLE_CPU``.
 """
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +21,9 @@ _BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they 
 _OVERRUN = 1.0  # Seconds of CPU after the task's limit that may be a blip, such as a garbage collection.
 _WARNING = 300.0  # Seconds before the end of the lifetime, or a tenth of a short one.
 _AUTOMATIC = 60.0  # Seconds after a crash within which a restart is taken to be Jupyter's own.
+_NAMED = 64  # Requests that are remembered by id. The word on one may come before it does.
 
+INTERRUPT = "interrupt"  # In the place of a setting, where no limit was reached.
 SURVIVED = "The kernel's variables survived."
 LOST = "The sandbox was destroyed, and its variables are lost."
 
@@ -35,7 +39,9 @@ class Trip:
 
 
 class Clocks:
-    def __init__(self, policy: Policy, cpus: int, now: float, cpu_seconds: float) -> None:
+    def __init__(
+        self, policy: Policy, cpus: int, now: float, cpu_seconds: float, task: Sequence[float] | None = None
+    ) -> None:
         self.cpu = 0.0  # Cores in use, over the last sample.
         self.task_used = 0.0
         self.task_timeout = policy.task_timeout
@@ -47,6 +53,32 @@ class Clocks:
         self._sample = now, cpu_seconds
         self._counted = 0.0  # Running time since the last sample of the CPU.
         self._overrun = 0.0  # Unaccounted CPU time since the task's limit and its grace.
+        self._limits: deque[tuple[str, float]] = deque(maxlen=_NAMED)
+        self._interrupted: deque[str] = deque(maxlen=_NAMED)
+        if task:
+            self.task_used, self._active = task
+
+    def carried(self) -> list[float]:
+        """What lets the next sandbox go on with this task."""
+        return [self.task_used, self._active]
+
+    def set_limit(self, request_id: str, seconds: float) -> None:
+        self._limits.append((request_id, seconds))
+
+    def interrupt(self, request_id: str) -> None:
+        self._interrupted.append(request_id)
+
+    def limit(self, request: Request) -> float | None:
+        """How long ``request`` may run in all."""
+        limit = self._own_limit(request) or self._policy.cell_timeout
+        return limit and limit + request.extra
+
+    def _own_limit(self, request: Request) -> float | None:
+        return dict(self._limits).get(request.message.id) if self._limits else None
+
+    def new_task(self) -> None:
+        self.task_used, self._over_since, self.task_timeout = 0.0, None, self._policy.task_timeout
+        self._overrun = 0.0
 
     def refusal(self) -> Stop | None:
         """Why no new code may start, if none may."""
@@ -70,8 +102,7 @@ class Clocks:
         if any(map(_in_task, running)):
             self._active = now
         elif now - self._active > self._policy.task_gap:
-            self.task_used, self._over_since, self.task_timeout = 0.0, None, self._policy.task_timeout
-            self._overrun = 0.0
+            self.new_task()
         return self._trips(running)
 
     def charge(self, now: float, cpu_seconds: float) -> list[Trip]:
@@ -107,12 +138,14 @@ class Clocks:
     def _due(self, request: Request) -> Trip | None:
         if self._over_since is not None and _in_task(request):
             return self._task_trip(SURVIVED, request)
-        if (limit := self._policy.cell_timeout) is None or request.elapsed < limit + request.extra:
+        if self._interrupted and request.message.id in self._interrupted:
+            return Trip(INTERRUPT, 0, Stop("KeyboardInterrupt", f"The cell was stopped. {SURVIVED}"), request)
+        if (limit := self.limit(request)) is None or request.elapsed < limit:
             return None
-        limit += request.extra
+        own = "the call's `timeout`, which stands in for " if self._own_limit(request) else ""
         text = (
             f"The cell ran for longer than its limit of {show_duration(limit)}. {SURVIVED} "
-            "Raise `cell_timeout` to allow more time."
+            f"Raise {own}`cell_timeout`{',' * bool(own)} to allow more time."
         )
         return Trip("cell_timeout", limit, Stop("CellTimeout", text), request)
 
@@ -133,15 +166,17 @@ def _in_task(request: Request) -> bool:
 class Lifetime:
     """Takes a clock that runs on while the machine sleeps."""
 
-    def __init__(self, limit: float | None, now: float, carried: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, limit: float | None, now: float, carried: Sequence[Any] | None = None, kept: bool = False
+    ) -> None:
         self.limit = limit
         self._began = now
         self._warned_of: float | None = None
-        if carried and now - carried[0] < _AUTOMATIC:
+        if carried and (kept or now - carried[0] < _AUTOMATIC):
             _, self._began, self.limit = carried
 
     def carried(self, now: float) -> list[float | None]:
-        """What lets the next sandbox go on with this lifetime, if Jupyter restarts a crashed one."""
+        """What lets the next sandbox go on with this lifetime, if it is ``kept`` or follows a crash."""
         return [now, self._began, self.limit]
 
     def left(self, now: float) -> float | None:

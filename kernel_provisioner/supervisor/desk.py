@@ -18,6 +18,13 @@ from .sandbox import Sandbox
 from .watch import Ending, Watch, lost, wall
 
 _GLANCE = 0.25  # Seconds to wait for a busy files gate's figure, before giving its last one.
+_MAX_ID = 200  # Characters of a request's id.
+
+
+def _seconds(given: object) -> float:
+    if not isinstance(given, int | float) or not 0 < given < math.inf:
+        raise SandboxError("The time must be a positive number of seconds.")
+    return given
 
 
 class Desk:
@@ -64,6 +71,13 @@ class Desk:
             elif op == "undone":
                 watch.record("policy", {"action": "undo", "detail": str(request.get("detail"))[:1000]})
                 answer = {}
+            elif op == "timeout":
+                answer = self._timeout(watch, str(request.get("request")), request.get("seconds"))
+            elif op == "interrupt":
+                watch.clocks.interrupt(str(request.get("request"))[:_MAX_ID])
+                answer = {}
+            elif op == "new_task":
+                answer = self._new_task(watch)
             elif op == "extend":
                 answer = self._extend(watch, str(request.get("setting")), request.get("seconds"))
             else:
@@ -90,7 +104,7 @@ class Desk:
         with suppress(SandboxError):
             self._disk = (await sandbox.files.ask({"op": "usage"}, _GLANCE))["disk"]
         policy, cells = watch.policy, [each for each in watch.gate.running if each.cell]
-        limit = policy.cell_timeout
+        limit = watch.clocks.limit(cells[-1]) if cells else None
         return status | {
             "id": watch.claim.id,
             "state": "ended" if ended else "busy" if cells else "idle",
@@ -111,7 +125,7 @@ class Desk:
             "time_left": watch.lifetime.left(wall()),
             "task_left": watch.clocks.task_timeout
             and max(0, watch.clocks.task_timeout - watch.clocks.task_used),
-            "cell_left": max(0, limit + cells[-1].extra - cells[-1].elapsed) if cells and limit else None,
+            "cell_left": limit and max(0, limit - cells[-1].elapsed),
             "allow_hosts": sandbox.allowed,
             "ceilings": watch.claim.ceilings,
             "weaker": list(sandbox.cgroup.weaker.values()),
@@ -133,10 +147,24 @@ class Desk:
         watch.record("policy", {"action": op, "host": rule})
         return answer | {"id": watch.claim.id}
 
-    def _extend(self, watch: Watch, setting: str, seconds: object) -> dict[str, Any]:
+    def _timeout(self, watch: Watch, request_id: str, given: object) -> dict[str, Any]:
+        """Give a request that is about to come a limit of its own. A message could not be trusted with it."""
+        seconds = _seconds(given)
+        check_ceiling(watch.claim.ceilings, "cell_timeout", seconds)
+        watch.clocks.set_limit(request_id[:_MAX_ID], seconds)
+        detail = f"cell_timeout {seconds:g}s for the next cell"
+        watch.record("policy", {"action": "timeout", "limit": "cell_timeout", "detail": detail})
+        return {}
+
+    def _new_task(self, watch: Watch) -> dict[str, Any]:
+        check_ceiling(watch.claim.ceilings, "task_gap", 0)
+        watch.clocks.new_task()
+        watch.record("policy", {"action": "new_task", "limit": "task_timeout", "detail": "a new task begins"})
+        return {}
+
+    def _extend(self, watch: Watch, setting: str, given: object) -> dict[str, Any]:
         """Give the running cell, the task or the whole sandbox more time."""
-        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-            raise SandboxError("The time to add must be a positive number of seconds.")
+        seconds = _seconds(given)
         ceilings, clocks = watch.claim.ceilings, watch.clocks
         if setting == "lifetime":
             if watch.lifetime.limit is not None:
@@ -146,8 +174,8 @@ class Desk:
             cells = [each for each in watch.gate.running if each.cell and not each.stop]
             if not cells:
                 raise SandboxError("No cell is running.")
-            if (limit := watch.policy.cell_timeout) is not None:
-                check_ceiling(ceilings, setting, limit + cells[-1].extra + seconds)
+            if (limit := clocks.limit(cells[-1])) is not None:
+                check_ceiling(ceilings, setting, limit + seconds)
             cells[-1].extra += seconds
         elif setting == "task_timeout":
             if clocks.task_timeout is not None:

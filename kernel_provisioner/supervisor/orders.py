@@ -95,12 +95,13 @@ class Claim:
     key: str
     signature_scheme: str
     notes: list[str]  # For the first cell.
+    keep_clocks: bool = False  # This restart goes on with the last sandbox's task and lifetime, or fails.
     # The supervisor fills in the rest.
     scratch: str = ""
     carried: dict[str, Any] = field(default_factory=dict)
     """From the kernel's earlier sandboxes, so that a guest gains nothing by crashing and being restarted:
-    the project's ``growth``, the ``egress`` changes of a person, the ``lifetime`` that is running, and a
-    ``note`` on how the last one ended.
+    the project's ``growth``, the ``egress`` changes of a person, the ``lifetime`` that is running, the
+    ``clocks`` for ``keep_clocks``, and a ``note`` on how the last one ended.
     """
 
     def to_json(self) -> dict[str, Any]:

@@ -172,6 +172,7 @@ class _Warden:
                 lambda _: self._on_broken(SandboxError("The kernel closed its channels."))
             )
         self._serving, self._desk.watch = True, watch
+        self._carry(clocks=None)  # Should this warden be killed, the last one's must not stand in.
         self._spawn(watch.keep_time())
         if sandbox.machine.monitor is None:
             self._spawn(watch.keep_in_touch())
@@ -266,6 +267,7 @@ class _Warden:
             crashed = ending.reason not in ("shutdown", "lifetime")
             self._carry(
                 growth=sandbox.growth,
+                clocks=watch.carried_clocks(),
                 note=f"The kernel's last sandbox ended: {ending.stop.text}" if crashed and unseen else None,
                 lifetime=watch.lifetime.carried(wall())
                 if crashed and not watch.gate.shutdown.is_set()

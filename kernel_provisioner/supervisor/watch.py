@@ -16,7 +16,7 @@ from ..gates.channels.messages import Signer
 from ..gates.channels.requests import Request, Stop
 from ..link import Message
 from ..policy import Policy, show_size
-from .clocks import GRACE, LOST, Clocks, Lifetime, Trip
+from .clocks import GRACE, INTERRUPT, LOST, Clocks, Lifetime, Trip
 from .journal import Journal
 from .orders import Claim
 from .sandbox import Sandbox
@@ -44,6 +44,18 @@ def wall() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _inherited(claim: Claim, policy: Policy) -> tuple[Lifetime, list[float] | None]:
+    """The lifetime that a sandbox starts with, and the task that it goes on with, if any."""
+    if not claim.keep_clocks:
+        return Lifetime(policy.lifetime, wall(), claim.carried.get("lifetime")), None
+    if not (clocks := claim.carried.get("clocks")):
+        raise SandboxError("Its last sandbox was stopped from outside, and this restart may not undo that.")
+    lifetime = Lifetime(policy.lifetime, wall(), clocks["lifetime"], kept=True)
+    if lifetime.trip(wall()):
+        raise SandboxError("It has reached its `lifetime`, and this restart may not begin another.")
+    return lifetime, clocks["task"]
+
+
 class Watch:
     """The channels gate's overseer."""
 
@@ -60,8 +72,8 @@ class Watch:
         self.sandbox = sandbox
         self._spawn = spawn
         self._end = end
+        self.lifetime, self._task = _inherited(claim, self.policy)
         self.journal = Journal(state, claim.id, self.policy, lambda error: end(lost("audit", str(error))))
-        self.lifetime = Lifetime(self.policy.lifetime, wall(), claim.carried.get("lifetime"))
         self.started = time.time()
         self.ended: Ending | None = None
         self.early_notes: deque[str] = deque(maxlen=_EARLY_NOTES)  # On code that ran as the kernel started.
@@ -76,8 +88,14 @@ class Watch:
         self.gate = ChannelsGate(self, self.sandbox.kernel, self.policy, signer)
         self.journal.secrets = self.sandbox.secrets
         cpu = self.sandbox.cgroup.cpu_seconds()
-        self.clocks = Clocks(self.policy, self.sandbox.shape.cpus, time.monotonic(), cpu)
+        self.clocks = Clocks(self.policy, self.sandbox.shape.cpus, time.monotonic(), cpu, self._task)
         return self.gate
+
+    def carried_clocks(self) -> dict[str, Any] | None:
+        """For a restart with ``keep_clocks``, which does not overrule a person who killed the sandbox."""
+        if self.ended and self.ended.reason == "killed":
+            return None
+        return {"lifetime": self.lifetime.carried(wall()), "task": self.clocks.carried()}
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._spawn(work)
@@ -222,9 +240,11 @@ class Watch:
             self.sandbox.files.request({"op": "charge", "bytes": used})
 
     def _trip(self, trip: Trip) -> None:
-        self._log_limit(
-            trip.setting, trip.value, "interrupted" if trip.request else "destroyed", trip.stop.text
-        )
+        if trip.setting == INTERRUPT:
+            self.record("policy", {"action": INTERRUPT, "detail": trip.stop.text})
+        else:
+            action = "interrupted" if trip.request else "destroyed"
+            self._log_limit(trip.setting, trip.value, action, trip.stop.text)
         if trip.request is None:
             return self._end(Ending(trip.setting, trip.stop))
         trip.request.stop, trip.request.waiting = trip.stop, False

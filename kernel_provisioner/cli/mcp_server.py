@@ -1,0 +1,113 @@
+"""The MCP server's tools. The command line fixes the policy: no tool takes a setting, a host or a time."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.types import CallToolResult, ToolAnnotations
+from pydantic import Field
+
+from ..errors import SandboxError
+from ..sandbox import AsyncSandbox
+from . import mcp_content as content
+
+_INSTRUCTIONS = """\
+A sandboxed Python kernel with a shell. Variables last from call to call. It works in {project}. It can \
+reach only the hosts that the user allowed, and it has limits on time, memory and output. You cannot change \
+these: if one is in the way, tell the user. Lines that begin with [sandbox] say what was refused, and why."""
+
+
+class _Session:
+    """The sandbox starts with the first call, so that a client that is merely open uses up no lifetime."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self._box: AsyncSandbox | None = None
+        self._starting = asyncio.Lock()
+
+    async def answer(self, call: Callable[[AsyncSandbox], Awaitable[CallToolResult]]) -> CallToolResult:
+        try:
+            async with self._starting:
+                self._box = self._box or await AsyncSandbox(**self._settings).start()
+            return await call(self._box)
+        except (SandboxError, OSError) as error:
+            return content.of_text(str(error), failed=True)
+
+    async def close(self) -> None:
+        if self._box:
+            await self._box.close()
+
+
+def _server(session: _Session, project: str | None) -> MCPServer[Any]:
+    server: MCPServer[Any] = MCPServer(
+        "jupyter-sandbox",
+        instructions=_INSTRUCTIONS.format(project=project or "a temporary folder"),
+        version=version("jupyter-sandbox"),
+        log_level="WARNING",
+    )
+
+    @server.tool()
+    async def run_python(
+        code: Annotated[str, Field(description="Python, with IPython's magics.")],
+    ) -> CallToolResult:
+        """Run Python as a notebook's cell. Gives its output, last expression, plots and error."""
+
+        async def call(box: AsyncSandbox) -> CallToolResult:
+            return content.of_result(await box.run(code))
+
+        return await session.answer(call)
+
+    @server.tool()
+    async def run_shell(
+        command: Annotated[str, Field(description="A command line. It gets no input.")],
+    ) -> CallToolResult:
+        """Run a shell command in the project. Gives its output, and its exit code unless that is 0."""
+
+        async def call(box: AsyncSandbox) -> CallToolResult:
+            return content.of_result(await box.shell(command))
+
+        return await session.answer(call)
+
+    @server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+    async def show_changes(
+        cell: Annotated[
+            int, Field(ge=1, description="From this call on. Calls that ran code count from 1.")
+        ] = 1,
+    ) -> CallToolResult:
+        """Show which of the project's files the code has changed, with a diff of each."""
+
+        async def call(box: AsyncSandbox) -> CallToolResult:
+            return content.of_changes(await box.diff(cell))
+
+        return await session.answer(call)
+
+    @server.tool()
+    async def restart() -> CallToolResult:
+        """Restart the kernel, as after a crash. Variables go and files stay. It gives no further time."""
+
+        async def call(box: AsyncSandbox) -> CallToolResult:
+            await box.restart(keep_clocks=True)
+            return content.of_text("Restarted. The variables are gone, and the files are as they were.")
+
+        return await session.answer(call)
+
+    return server
+
+
+def serve(settings: Mapping[str, Any]) -> None:
+    """Until the client closes our input."""
+    project = settings.get("project")
+    if project and not os.path.isdir(project):
+        raise SandboxError(f"--project: there is no folder {project}.")
+
+    async def main() -> None:
+        session = _Session(settings)
+        try:
+            await _server(session, project).run_stdio_async()
+        finally:
+            await session.close()
+
+    asyncio.run(main())

@@ -1,0 +1,16 @@
+"""The Python API: a sandbox for a program, where the provisioner gives one to a notebook.
+
+A *call* is ``run``, ``shell`` or one of the file methods. Each is one cell, so it is timed, logged and can be
+undone like any other. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a thread of its own.
+
+- The host never opens a path that the caller or the guest names. The kernel does, behind the files gate.
+- Nothing here enforces a limit. The warden does, and what it must know reaches it by its desk or the claim,
+  never in a message that a notebook could also send.
+- Whatever the code does comes back as data. Exceptions are for what the caller asked wrongly.
+"""
+
+from .asynchronous import AsyncSandbox
+from .blocking import Sandbox
+from .results import CellError, Change, FileInfo, Image, Result, UndoResult
+
+__all__ = ["AsyncSandbox", "CellError", "Change", "FileInfo", "Image", "Result", "Sandbox", "UndoResult"]

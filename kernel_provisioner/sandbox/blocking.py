@@ -1,0 +1,207 @@
+"""The API for code that blocks: an ``AsyncSandbox`` on an event loop and a thread of its own."""
+
+import asyncio
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ..errors import SandboxError
+from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
+from .kernel import CLOSED
+from .results import Change, FileInfo, Result, UndoResult
+
+T = TypeVar("T")
+
+# What the waiting thread is to do next. None says that the call is over.
+_Errands = queue.SimpleQueue[Callable[[], object] | None]
+
+
+class _Loop:
+    """Runs until ``stop``, and then until the sandbox is closed and each call has had its answer."""
+
+    def __init__(self, box: AsyncSandbox) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, args=(box,), name="jupyter-sandbox", daemon=True)
+        self._thread.start()
+
+    def _run(self, box: AsyncSandbox) -> None:
+        async def main() -> None:
+            await self._stopping.wait()
+            await box.close()
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others)
+
+        try:
+            self._loop.run_until_complete(main())
+        finally:
+            self._loop.close()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        forked = os.getpid() != self._pid
+        if not forked:
+            with self._lock:
+                if not self._stopped:
+                    return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise SandboxError("A sandbox can be used only by the process that made it." if forked else CLOSED)
+
+    def stop(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                if not self._stopped:
+                    self._stopped = True
+                    self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def join(self) -> None:
+        self._thread.join()
+
+
+class Sandbox:
+    """A sandboxed Python kernel. It starts at once, and is destroyed on leaving a ``with`` block.
+
+    The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
+    empty temporary folder. Any thread may use it, even one that runs an event loop. Calls run one at a time,
+    in order. A ``KeyboardInterrupt`` during one stops its cell.
+    """
+
+    def __init__(self, project: PathName | None = None, **settings: Any) -> None:
+        self._box = AsyncSandbox(project, **settings)
+        self._loop = _Loop(self._box)
+        weakref.finalize(self, self._loop.stop).atexit = False  # The process's exit ends the lease.
+        try:
+            self._wait(self._box.start())
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def id(self) -> str:
+        """The ``ID`` that ``jupyter sandbox`` takes. A restart keeps it."""
+        return self._box.id
+
+    @property
+    def project(self) -> Path | None:
+        """The shared folder, which has this path inside too. None if ``project_mode`` is ``none``."""
+        return self._box.project
+
+    def close(self) -> None:
+        """Destroy the sandbox and a temporary project. The audit log stays. It may be called twice."""
+        self._loop.stop()
+        self._loop.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T], errands: _Errands | None = None) -> T:
+        waiting: _Errands = errands or queue.SimpleQueue()
+        future = self._loop.submit(work)
+        try:
+            future.add_done_callback(lambda _: waiting.put(None))
+            while errand := waiting.get():
+                errand()
+        except BaseException:
+            future.cancel()
+            raise
+        try:
+            return future.result()
+        except CancelledError:
+            raise SandboxError(CLOSED) from None
+
+    def _stream(
+        self, call: Callable[..., Coroutine[Any, Any, Result]], **callbacks: Callable[[Any], object] | None
+    ) -> Result:
+        """Callbacks run on the caller's thread: what they print and raise belongs there."""
+        errands: _Errands = queue.SimpleQueue()
+
+        def relay(callback: Callable[[Any], object], value: object) -> None:
+            errands.put(partial(callback, value))
+
+        relays = {name: partial(relay, each) for name, each in callbacks.items() if each}
+        return self._wait(call(**relays), errands)
+
+    def run(
+        self,
+        code: str,
+        *,
+        timeout: Duration = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+        on_output: OnOutput = None,
+    ) -> Result:
+        """Run ``code`` as a cell. Its exceptions, and the limits that it meets, are in the result.
+
+        ``timeout`` stands in for ``cell_timeout``. The callbacks get each piece of text, and each output of
+        any kind, as it arrives.
+        """
+        call = partial(self._box.run, code, timeout=timeout)
+        return self._stream(call, on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
+
+    def shell(
+        self, command: str, *, timeout: Duration = None, on_stdout: OnText = None, on_stderr: OnText = None
+    ) -> Result:
+        """Run ``command`` with bash, or else sh, in the project. The result has its ``exit_code``."""
+        call = partial(self._box.shell, command, timeout=timeout)
+        return self._stream(call, on_stdout=on_stdout, on_stderr=on_stderr)
+
+    def interrupt(self) -> None:
+        """Stop the call that is running, as a timeout would. Its error is ``KeyboardInterrupt``."""
+        self._wait(self._box.interrupt())
+
+    def read_file(self, path: PathName) -> bytes:
+        """A file as the sandbox sees it. A relative path starts at the project. Raises ``OSError``."""
+        return self._wait(self._box.read_file(path))
+
+    def write_file(self, path: PathName, data: bytes | str) -> None:
+        """Make or replace a file, and its folders, with the sandbox's rights. Text is written as UTF-8."""
+        self._wait(self._box.write_file(path, data))
+
+    def list_files(self, path: PathName = ".") -> list[FileInfo]:
+        """One folder's entries, by name."""
+        return self._wait(self._box.list_files(path))
+
+    # These three need no loop, and so go on working once the sandbox is closed.
+
+    def diff(self, cell: int = 1, *, only: bool = False) -> list[Change]:
+        """How the project differs from before ``cell``. With ``only``, what that one cell did."""
+        return self._box._kernel.trail.diff(cell, only)
+
+    def undo(self, cell: int = 1, *, force: bool = False) -> UndoResult:
+        """Put the project back as it was before ``cell``. ``force`` overwrites changes from outside."""
+        return self._box._kernel.trail.undo(cell, False, force)
+
+    def redo(self, *, force: bool = False) -> UndoResult:
+        """Take back the last undo."""
+        return self._box._kernel.trail.undo(1, True, force)
+
+    def allow(self, host: str) -> None:
+        """Add a rule as in ``allow_hosts``, within the administrator's ceiling. A restart keeps it."""
+        self._wait(self._box.allow(host))
+
+    def revoke(self, host: str) -> None:
+        """Take a host away, and close the connections to it. A restart does not give it back."""
+        self._wait(self._box.revoke(host))
+
+    def new_task(self) -> None:
+        """Begin a new task, with all of ``task_timeout`` before it."""
+        self._wait(self._box.new_task())
+
+    def restart(self, *, keep_clocks: bool = False) -> None:
+        """Go on in a fresh sandbox, with the same files and no variables. A running call is lost.
+
+        Give ``keep_clocks`` where a model asks for the restart. The task and the lifetime then run on, and a
+        sandbox that has expired or that someone has killed stays ended.
+        """
+        self._wait(self._box.restart(keep_clocks=keep_clocks))

@@ -1,0 +1,72 @@
+"""What the API returns. Every text in it was chosen by the code in the sandbox."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Output = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CellError:
+    """An exception of the code's, or a limit that stopped it."""
+
+    name: str
+    value: str
+    traceback: str  # Plain text, without colours.
+
+
+@dataclass(frozen=True)
+class Image:
+    mime_type: str
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one call of ``run`` or ``shell`` did."""
+
+    stdout: str
+    stderr: str  # With the sandbox's own notes, each a line that begins "[sandbox]".
+    text: str | None  # The value of the last expression.
+    error: CellError | None
+    exit_code: int | None  # Of a shell command that ran to its end.
+    images: list[Image]
+    cell: int | None  # Its number in the audit log, for `diff` and `undo`. None if it did not run.
+    outputs: list[Output] = field(repr=False)  # As nbformat has them.
+    events: list[dict[str, Any]] = field(repr=False)  # Its audit records.
+    events_cut: bool = field(repr=False)  # The log has more of them.
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and not self.exit_code
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    kind: str  # file, folder, link or special
+    size: int  # Of a file, else 0.
+
+
+@dataclass(frozen=True)
+class Change:
+    """One name in the project that differs."""
+
+    path: str
+    kind: str  # added, deleted, modified or mode
+    cells: tuple[int, ...]
+    moved_from: str | None
+    moved_to: str | None
+    unrestorable: str | None  # Why undo cannot bring it back.
+    diff: str = field(repr=False)  # Unified, or one line in parentheses that says why there is none.
+
+
+@dataclass(frozen=True)
+class UndoResult:
+    restored: list[Change]
+    left: list[Change]  # Each says why, in `unrestorable`.
+    warnings: list[str]
+
+    @property
+    def complete(self) -> bool:
+        return not self.left and not self.warnings
