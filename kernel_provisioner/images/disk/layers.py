@@ -27,6 +27,8 @@ def build_layers(trees: list[Tree], state: Path, holder: Path, progress: Progres
     paths = [folder / _name(tree) for tree in trees]
     with locked(folder / "lock"):
         due = {path: tree for path, tree in zip(paths, trees, strict=True) if not _sealed(path)}
+        for tree in due.values():
+            tree.fill()
         done, total = 0, sum(tree.size() for tree in due.values())
 
         def advance(size: int) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _MAX_LINKS = 40  # As Linux: a longer chain of links is a loop.
@@ -35,11 +35,14 @@ class Tree(dict[str, Entry]):
 
     @classmethod
     def beneath(cls, root: str) -> "Tree":
-        """All that a folder of the host holds. No link is followed."""
+        """An unpacked Docker image. It never changes, so it is walked only to be written: see ``fill``."""
         tree = cls()
         tree.root = root
-        tree._descend([""])
         return tree
+
+    def fill(self) -> None:
+        """Add all that lies beneath ``root``. No link is followed."""
+        self._descend([""] if self.root else [])
 
     @classmethod
     def of(cls, entries: Iterable[tuple[str, Entry]]) -> "Tree":
@@ -101,8 +104,8 @@ class Tree(dict[str, Entry]):
 
     def digest(self) -> str:
         """Names the contents. A file of the host counts by its size and time, as for git or rsync."""
-        entries = ascii([(path, *self[path]) for path in sorted(self)])
-        return hashlib.sha256(f"{self.root}{entries}".encode(errors="surrogateescape")).hexdigest()
+        named = Path(self.root).parent.name if self.root else [(path, *self[path]) for path in sorted(self)]
+        return hashlib.sha256(ascii(named).encode()).hexdigest()
 
 
 def _link_to(target: str) -> Entry:

@@ -99,7 +99,7 @@ def apply(files: FileSystem, source: io.BufferedReader) -> str:
 
 def _entries(files: FileSystem, stream: _Stream) -> Iterator[tuple[str, Node | str | None]]:
     """Each path with its node, the path of which it is a hard link, or None if it goes."""
-    tar: Any = tarfile.TarFile(fileobj=stream, encoding=sys.getfilesystemencoding())  # type: ignore[call-overload]
+    tar: Any = tarfile.TarFile(fileobj=stream, encoding=sys.getfilesystemencoding())  # type: ignore[arg-type]
     while member := tar.next():
         files.count(member.name + member.linkname)
         steps = split(member.name)

@@ -11,6 +11,7 @@ from kernel_provisioner.images import disk, host
 from kernel_provisioner.images.disk.tree import Tree
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.state import locked, remove_tree
+from tests.microvm import example_image
 
 from . import emulator, supplies
 
@@ -51,6 +52,7 @@ def main(command):
     state = supplies.checkout_folder()
     with locked(state / "lock"):
         supplies.install(state)
+        example_image.prepare(state)
         variables = {"SANDBOX_TEST_ISOLATION": "microvm", "SANDBOX_TEST_STATE": str(state)}
         if not run_trial(state, patience=_TRIAL_PATIENCE):
             return subprocess.call(command, env=os.environ | variables)
