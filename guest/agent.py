@@ -99,7 +99,7 @@ class Agent:
     def _on_warm(self, request: Message) -> Message:
         """Start the kernel. Answers with the files that the snapshot will depend on."""
         self._config = request
-        binds.keep_image()
+        binds.keep_image(self._machine)
         os.makedirs(_FOLDER)
         os.chown(_FOLDER, self._machine.kernel_owner, self._machine.kernel_owner)
         network.start(lambda: self._machine.dial(PORTS["network"]))
@@ -140,7 +140,7 @@ class Agent:
         """Bind the sandbox to its project. Answers ``cold`` if the kernel had to be started anew."""
         shares = [(f"{SHARES}/{name}", target) for name, target in request["shares"]]
         shares += self._machine.claim(request["machine"])
-        binds.bind_all(shares, request["image_paths"], self._machine.kernel_owner)
+        binds.bind_all(shares, request["image_paths"], self._machine)
         network.claim(request["network"])
         request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
         claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes")}
@@ -154,6 +154,11 @@ class Agent:
             self._connect_channels()
         self._claimed = True
         return {"cold": bool(shadowed)}
+
+    def _on_open(self, request: Message) -> None:
+        """A trial of the devices, in a sandbox that is then thrown away."""
+        for path in request["paths"]:
+            os.close(os.open(path, os.O_RDWR))
 
     def _on_mark(self, request: Message) -> None:
         """Code is about to run: what runs now is not its child."""

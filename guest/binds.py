@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 
 from . import linux
-from .machine import IMAGE
+from .machine import IMAGE, Machine
+
+_LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 
 
-def keep_image() -> None:
+def _bind(source: str, target: str, machine: Machine) -> None:
+    linux.mount(source, target, flags=linux.MS_BIND | (linux.MS_REC if machine.nested_root else 0))
+
+
+def keep_image(machine: Machine) -> None:
     os.makedirs(IMAGE, exist_ok=True)
-    linux.mount("/", IMAGE, flags=linux.MS_BIND)
+    _bind("/", IMAGE, machine)
 
 
-def bind_all(binds: list[tuple[str, str]], image_paths: list[str], owner: int) -> None:
+def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Machine) -> None:
     """Bind each source at its target, outer ones first, and then make the root read-only.
 
     A part of the image that a bind would cover, such as an environment inside the project, is put back.
     """
     targets = [target for _, target in binds]
     covered = [path for path in image_paths if any(path.startswith(target + "/") for target in targets)]
+    replicas: list[str] = []
     for source, target in sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda b: b[1]):
-        _make_mount_point(target, os.path.isdir(source), owner)
-        linux.mount(source, target, flags=linux.MS_BIND)
-    for root in ("/", IMAGE, *covered):
-        linux.mount("", root, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
+        try:
+            _make_mount_point(target, os.path.isdir(source), machine.kernel_owner)
+        except OSError as error:
+            if not (machine.nested_root and error.errno == errno.EROFS):
+                raise
+            replicas.append(_replicate(os.path.dirname(error.filename), machine))
+            _make_mount_point(target, os.path.isdir(source), machine.kernel_owner)
+        _bind(source, target, machine)
+    for root in ("/", IMAGE, *covered, *replicas):
+        # In a user namespace these may not be cleared. statvfs uses the same bits as mount.
+        kept = os.statvfs(root).f_flag & _LOCKED_FLAGS if machine.nested_root else 0
+        linux.mount("", root, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | kept)
+
+
+def _replicate(folder: str, machine: Machine) -> str:
+    """Cover a read-only folder with one that shows the same and takes a mount point. Returns its path."""
+    folder = os.path.realpath(folder)
+    covered = os.open(folder, os.O_RDONLY)
+    linux.mount("tmpfs", folder, "tmpfs", data="mode=755")
+    for name in os.listdir(covered):
+        source, target = f"/proc/self/fd/{covered}/{name}", f"{folder}/{name}"
+        if os.path.islink(source):
+            os.symlink(os.readlink(source), target)
+        else:
+            os.mkdir(target) if os.path.isdir(source) else open(target, "x").close()
+            _bind(source, target, machine)
+    os.close(covered)
+    return folder
 
 
 def _make_mount_point(target: str, is_folder: bool, owner: int) -> None:

@@ -22,6 +22,9 @@ class Machine(ABC):
     kernel_owner = UID
     """The owner, as the agent sees it, of files that belong to the kernel."""
 
+    nested_root = False
+    """Whether the image is mounts beneath the root, which are read-only for good, and not the root itself."""
+
     @abstractmethod
     def boot(self) -> None:
         """Prepare the guest. Called once, before the snapshot."""

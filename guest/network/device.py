@@ -78,7 +78,10 @@ def _veth(netlink: socket.socket) -> tuple[int, Callable[..., object]]:
     _ask(netlink, _RTM_NEWLINK, _link(socket.if_nametoindex(far), _IFF_UP))
 
     packets = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-    packets.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _QUEUE_BYTES)
+    try:
+        packets.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _QUEUE_BYTES)
+    except PermissionError:  # In a user namespace, the host's ceiling holds.
+        packets.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE_BYTES)
     packets.bind((far, 0x0003))
     # With offload, packets would reach us unsummed.
     command = ctypes.create_string_buffer(struct.pack("II", _ETHTOOL_STXCSUM, 0))

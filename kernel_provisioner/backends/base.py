@@ -3,13 +3,15 @@
 import enum
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from ..images.host import Image
 from ..link import Link, Message
+
+_COLD = "cold"  # In a snapshot's folder: why it holds no saved guest.
 
 
 class Port(enum.IntEnum):
@@ -97,6 +99,30 @@ class Backend(ABC):
 
     patience: float = 60.0
     """Seconds that a healthy guest may take over a step of its start, on a loaded machine."""
+
+    caveat: ClassVar[str | None] = None
+    """Why this isolation is weaker than the others, if it is."""
+
+    saves: ClassVar[bool] = True
+    """Whether it has snapshots at all."""
+
+    search_paths: ClassVar[Mapping[str, str]] = {}
+    """Folders of the backend's own, to put first in the kernel's variables of these names."""
+
+    gpus: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        """What a kernel is "isolated by"."""
+        return self.title
+
+    @staticmethod
+    def mark_cold(snapshot: Path, why: str) -> None:
+        """For a ``build`` that saves no guest. ``restore`` must then boot one, which its caller warms."""
+        (snapshot / _COLD).write_text(why)
+
+    @staticmethod
+    def why_cold(snapshot: Path) -> str | None:
+        return (snapshot / _COLD).read_text() if (snapshot / _COLD).exists() else None
 
     @abstractmethod
     def identity(self, image: Image, shape: Shape) -> object:

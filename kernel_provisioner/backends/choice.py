@@ -2,9 +2,11 @@
 
 ``auto`` means a microVM where one really boots, and never waits to find out or for a disk to be built.
 Until both are done it gives gVisor, *provisionally*, and somebody should call ``prepare_microvm``.
+With a GPU it means gVisor. It never means a container.
 """
 
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -14,20 +16,38 @@ from ..images.download import Progress
 from ..images.host import Image
 from . import snapshots
 from .base import Backend, Shape
+from .container import Container
 from .firecracker import Firecracker, known_obstacle, run_trial
-from .gvisor import Gvisor
+from .gvisor import GpuGvisor, Gvisor
 
 PROVISIONAL = (
     "This kernel is isolated by gVisor, while a microVM is tried and its disk is built in the background. "
     'If that works, new kernels get one. Set isolation = "microvm" to wait for it.'
 )
 
+_NO_GPU = {
+    "microvm": "a microVM, to which Firecracker can pass no device",
+    "container": "a container, which is given no device",
+}
 _FAILURE = "failure"  # Beside a snapshot's builds: why the last one in the background failed.
 _RETRY = 3600.0  # Seconds after which that is tried again.
 
+Gpus = int | str | Sequence[str]
 
-def choose(isolation: str, state: Path, image: Image, shape: Shape) -> tuple[Backend, str | None]:
+
+def choose(
+    isolation: str, state: Path, image: Image, shape: Shape, gpus: Gpus = 0
+) -> tuple[Backend, str | None]:
     """The backend for an ``isolation`` setting, and a note for the first cell if the choice needs one."""
+    if gpus and isolation in _NO_GPU:
+        raise SandboxError(
+            f"This kernel's settings ask for a GPU and for {_NO_GPU[isolation]}. Only gVisor can share one: "
+            'set isolation = "gvisor", or remove `gpus`. `jupyter sandbox policy` shows where each is set.'
+        )
+    if gpus:
+        return GpuGvisor(state, gpus), None
+    if isolation == "container":
+        return Container(), None
     if isolation == "gvisor":
         return Gvisor(state), None
     if isolation == "microvm":
@@ -57,10 +77,12 @@ def choose(isolation: str, state: Path, image: Image, shape: Shape) -> tuple[Bac
     return gvisor, PROVISIONAL
 
 
-def prepare(isolation: str, state: Path, image: Image, shape: Shape, progress: Progress | None) -> Backend:
+def prepare(
+    isolation: str, state: Path, image: Image, shape: Shape, progress: Progress | None, gpus: Gpus = 0
+) -> Backend:
     """Build now what kernels of an ``isolation`` setting will restore, and return their backend."""
-    if isolation == "gvisor" or run_trial(state):
-        backend, _ = choose(isolation, state, image, shape)
+    if gpus or isolation in ("gvisor", "container") or run_trial(state):
+        backend, _ = choose(isolation, state, image, shape, gpus)
         snapshots.ensure(backend, image, shape, state).close()
         return backend
     microvm = Firecracker(state, progress)

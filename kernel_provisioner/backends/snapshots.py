@@ -5,6 +5,7 @@
     snapshots/KEY/BUILD/manifest  written last; each sandbox holds a shared lock on it
 
 A build that was killed has no manifest. A stale one stays until its last sandbox has ended.
+A *cold* build holds no saved guest: each of its sandboxes boots, and is then warmed.
 """
 
 import fcntl
@@ -52,6 +53,10 @@ class Snapshot:
 
     def is_stale(self) -> bool:
         return bool(stamps.first_change(self._manifest.own) or stamps.first_change(self._manifest.loaded))
+
+    def warm(self, backend: Backend, image: Image, shape: Shape, control: socket.socket) -> None:
+        """For a cold start: bring the guest to where a restored one is. It goes stale as a snapshot does."""
+        self._manifest.loaded |= stamps.take(_warm(backend, image, shape, control))
 
     def discard(self) -> None:
         """Never restore this one again. The manifest stays, empty, because its locks keep files in use."""
@@ -160,38 +165,44 @@ def kernel_environment(image: Image, shape: Shape) -> dict[str, str]:
     }
 
 
+def _warm(backend: Backend, image: Image, shape: Shape, control: socket.socket) -> list[str]:
+    """Have a guest that has just booted start its kernel. Returns the host's files that it has loaded."""
+    env = kernel_environment(image, shape)
+    for name, folder in backend.search_paths.items():
+        env[name] = ":".join(filter(None, (folder, env.get(name))))
+    agent = Link(control)
+    try:
+        agent.send(
+            {
+                "op": "warm",
+                "python": f"{LAYER}/bin/python",
+                "prefix": image.prefix,
+                "env": env,
+                "preload": shape.preload,
+            }
+        )
+        answer = agent.receive(backend.patience * _WARM_FACTOR)
+    except (LinkClosed, BadMessage, TimeoutError) as error:
+        raise SandboxError(f"{backend.title} did not start.") from error
+    if answer.get("event") != "done":
+        raise SandboxError(f"ipykernel did not start in the sandbox: {answer.get('text')}.")
+    if image.root:  # A Docker image never changes, and its paths mean nothing on the host.
+        return []
+    mirrored = (*image.system, *image.environment)
+    return [name for name in answer["files"] if within(os.path.realpath(name), mirrored)]
+
+
 def _build(backend: Backend, image: Image, shape: Shape, folder: Path) -> None:
     loaded: list[str] = []
 
     def warm(control: socket.socket) -> None:
-        agent = Link(control)
-        try:
-            agent.send(
-                {
-                    "op": "warm",
-                    "python": f"{LAYER}/bin/python",
-                    "prefix": image.prefix,
-                    "env": kernel_environment(image, shape),
-                    "preload": shape.preload,
-                }
-            )
-            answer = agent.receive(backend.patience * _WARM_FACTOR)
-        except (LinkClosed, BadMessage, TimeoutError) as error:
-            raise SandboxError(f"{backend.title} did not start.") from error
-        if answer.get("event") != "done":
-            raise SandboxError(f"ipykernel did not start in the sandbox: {answer.get('text')}.")
-        if not image.root:  # A Docker image never changes, and its paths mean nothing on the host.
-            loaded.extend(answer["files"])
+        loaded.extend(_warm(backend, image, shape, control))
 
     began = stamps.now()
     private_directory(folder)
     try:
         backend.build(image, shape, folder, warm)
-        mirrored = (*image.system, *image.environment)
-        agent_files = map(str, shipped("guest").rglob("*.py"))
-        files = stamps.take(
-            [*(name for name in loaded if within(os.path.realpath(name), mirrored)), *agent_files]
-        )
+        files = stamps.take([*loaded, *map(str, shipped("guest").rglob("*.py"))])
         if stamps.changed_since(files, began):
             remove_tree(folder)
             return

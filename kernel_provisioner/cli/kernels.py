@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..link import Message
-from ..policy import show_duration, show_size
+from ..policy import show_duration, show_isolation, show_size
 from ..supervisor import client
 from .text import inert
 
@@ -44,7 +44,7 @@ def _row(status: Message) -> tuple[str, ...]:
     return (
         status["id"][:8],
         "expired" if status["reason"] == "lifetime" else status["state"],
-        status["isolation"],
+        show_isolation(status["isolation"]),
         against("memory", "memory_limit", _size),
         against("cpu", "cpu_limit", lambda cores: f"{round(cores, 2):g}"),
         against("processes", "processes_limit", str),

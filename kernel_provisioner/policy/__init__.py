@@ -15,7 +15,7 @@ from .layers import Origin, Resolved, resolve
 from .project import Project, find_project, refusal
 from .settings import SETTINGS, Policy
 from .user_file import add_allowed_host
-from .values import PolicyError, show_duration, show_size
+from .values import PolicyError, show_duration, show_isolation, show_size
 
 __all__ = [
     "SETTINGS",
@@ -30,5 +30,6 @@ __all__ = [
     "refusal",
     "resolve",
     "show_duration",
+    "show_isolation",
     "show_size",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from . import bounds, images, patterns, places
+from . import bounds, gpus, images, patterns, places
 from .files import read_table
 from .project import enclosing_projects, locate
 from .settings import (
@@ -15,7 +15,6 @@ from .settings import (
     Order,
     Policy,
     canonical_names,
-    check_enforced,
     jsonable,
     parse_settings,
 )
@@ -75,10 +74,8 @@ def resolve(
         draft.protect_file(path, root)
     if "image" in ceilings:
         images.check_allowed(draft.values["image"], ceilings["image"], str(admin_file))
+    gpus.check_allowed(draft.values["gpus"], ceilings.get("gpus", "all"))
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
-    for name, value in draft.values.items():
-        origin = draft.origins[name]
-        check_enforced(name, value, origin.file or f"The {origin.layer}")
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
     return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
 
@@ -86,8 +83,7 @@ def resolve(
 def check_layer(table: Mapping[str, Any], where: str, base: Path, home: Path) -> dict[str, Any]:
     """The values of one trusted layer, if a kernel could start with that layer alone."""
     layer = _layer(table, where, base, home)
-    for name, value in _Draft({Origin("kernelspec"): layer}).values.items():
-        check_enforced(name, value, where)
+    _Draft({Origin("kernelspec"): layer})  # It refuses settings that contradict each other.
     return layer
 
 
@@ -117,7 +113,6 @@ def read_admin(path: Path, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     where = f"{path} [ceilings]"
     ceilings = _anchored(parse_settings(tables["ceilings"], where, ceilings=True), path.parent, home)
     for name, value in ceilings.items():
-        # A ceiling that the one enforced value cannot exceed (gpus = 0) is true as it stands.
         if SETTINGS[name].order is Order.NONE and name not in ("gpus", "image"):
             raise PolicyError(f"{where}: {name} has no ceiling. Set it under [defaults].")
         if name in _PATTERNS and any(pattern.startswith("!") for pattern in value):
@@ -131,7 +126,7 @@ class _Draft:
     def __init__(self, trusted: Mapping[Origin, Mapping[str, Any]]) -> None:
         chosen = [layer["profile"] for layer in trusted.values() if "profile" in layer]
         profile = chosen[-1] if chosen else Policy.profile
-        self.values: dict[str, Any] = vars(Policy()) | {"gpus": 0} | PROFILES[profile]
+        self.values: dict[str, Any] = vars(Policy()) | PROFILES[profile]
         self.origins = dict.fromkeys(SETTINGS, Origin("profile"))
         for origin, layer in trusted.items():
             # An isolation set in an earlier layer must not weaken a profile whose point is the microVM.

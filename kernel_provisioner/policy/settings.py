@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ..errors import SandboxError
-from . import images, patterns, values
+from . import gpus, images, patterns, values
 from .values import DAY, HOUR, MINUTE, GiB, MiB, PolicyError
 
 MIN_MEMORY = 64 * MiB  # An idle ipykernel needs about this much, so less is a forgotten unit.
@@ -47,6 +47,7 @@ class Policy:
     image: str = "host"
     preload: str | tuple[str, ...] = "auto"
     programs: tuple[str, ...] = ()
+    gpus: int | str | tuple[str, ...] = 0
     pool_size: int = 2
     audit_retention: float | None = 90 * DAY
     audit_max_size: int | None = GiB
@@ -115,7 +116,6 @@ class Setting:
     in_project: bool = False  # Whether a project's file may tighten it.
     ranks: Mapping[str, int] = field(default_factory=dict)  # Higher is stricter.
     covers: Callable[[str, str], bool] = str.__eq__
-    enforced: Callable[[Any], bool] = lambda value: True  # Any other value is refused, never ignored.
 
 
 def _limit(help: str, parse: Callable[[Any], Any], show: Callable[[Any], str], in_project: bool) -> Setting:
@@ -134,10 +134,6 @@ def _size(help: str, least: int = 1, *, in_project: bool = True) -> Setting:
 
 def _cpus(value: object) -> float | None:
     return None if isinstance(value, str) and value.strip().lower() == "all" else values.number(value, 0.01)
-
-
-def _gpus(value: object) -> object:
-    return 0 if values.is_off(value) or value in (0, "0", [], ()) else value
 
 
 def parse_rules(value: object, *, broad: bool = False) -> tuple[str, ...]:
@@ -188,14 +184,13 @@ SETTINGS: dict[str, Setting] = {
         lambda value: values.choice(value, tuple(PROFILES)),
     ),
     "isolation": Setting(
-        "microvm, gvisor, or auto: a microVM where one boots, else gVisor.",
+        "microvm, gvisor, container (weaker), or auto: a microVM where one boots, else gVisor.",
         lambda value: values.choice(
             value, ("auto", "microvm", "gvisor", "container"), {"firecracker": "microvm", "runsc": "gvisor"}
         ),
         order=Order.RANKED,
         in_project=True,
         ranks={"container": 0, "gvisor": 1, "auto": 1, "microvm": 2},  # auto promises no more than gVisor.
-        enforced=lambda value: value != "container",
     ),
     "cell_timeout": _duration("The longest that one cell may run. Time in the queue does not count."),
     "task_timeout": _duration("The most running time of cells that follow each other within task_gap."),
@@ -279,7 +274,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "preload": Setting("Modules imported before the snapshot: auto, a list, or off.", values.modules),
     "programs": Setting("Further host programs for a microVM's image.", values.texts, order=Order.FEWER),
-    "gpus": Setting("GPUs for the sandbox.", _gpus, str, enforced=lambda value: value == 0),
+    "gpus": Setting("NVIDIA GPUs, through gVisor: a count, all, or device=0,2.", gpus.parse, gpus.show),
     "pool_size": Setting(
         "How many restored sandboxes are kept waiting.",
         lambda value: 0 if values.is_off(value) else values.count(value, 0, MAX_POOL_SIZE),
@@ -339,11 +334,3 @@ def parse_settings(table: Mapping[str, Any], where: str, *, ceilings: bool = Fal
         except SandboxError as error:
             raise PolicyError(f"{where}: {name}: {error}") from None
     return parsed
-
-
-def check_enforced(name: str, value: object, where: str) -> None:
-    if not SETTINGS[name].enforced(value):
-        raise PolicyError(
-            f"{where}: {name} = {values.quoted(value)} is not supported by this version of "
-            "jupyter-sandbox. Remove the setting."
-        )

@@ -179,6 +179,10 @@ def show_duration(seconds: float | None) -> str:
     return f"{show_number(seconds)}s"
 
 
+def show_isolation(name: str) -> str:
+    return "container (weaker)" if name == "container" else name
+
+
 def show_size(amount: int | None) -> str:
     """``512MiB``, ``2GB`` or ``off``, in the largest unit that gives it exactly."""
     if amount is None:

@@ -208,4 +208,4 @@ def prepare(
 
     state = state or state_home()
     image, shape, *_ = plan(Order.of(policy, python, os.environ), state)
-    return choice.prepare(policy.isolation, state, image, shape, progress).name
+    return choice.prepare(policy.isolation, state, image, shape, progress, policy.gpus).name

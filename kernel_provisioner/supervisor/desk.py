@@ -128,7 +128,7 @@ class Desk:
             "cell_left": limit and max(0, limit - cells[-1].elapsed),
             "allow_hosts": sandbox.allowed,
             "ceilings": watch.claim.ceilings,
-            "weaker": list(sandbox.cgroup.weaker.values()),
+            **sandbox.about(),
         }
 
     async def _processes(self) -> int | None:

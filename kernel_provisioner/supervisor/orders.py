@@ -56,6 +56,7 @@ class Order:
             env={
                 name: value for name, value in sorted(variables(policy, environ).items()) if _is_early(name)
             },
+            gpus=list(policy.gpus) if isinstance(policy.gpus, tuple) else policy.gpus,
             image=policy.image,
             engine={} if policy.image == "host" else engine_variables(environ),
         )

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,10 @@ def plan(order: Order, state: Path) -> tuple[host.Image, Shape, Backend, str | N
         image = catalog.load(order.image, order.engine, state)
     preload = image.preload if order.preload is None else tuple(order.preload)
     shape = Shape(order.cpus, order.memory, preload, order.env, tuple(order.programs))
-    return image, shape, *choice.choose(order.isolation, state, image, shape)
+    backend, note = choice.choose(order.isolation, state, image, shape, order.gpus)
+    if order.preload is None and not backend.saves:  # Each start would wait for the imports.
+        shape = replace(shape, preload=())
+    return image, shape, backend, note
 
 
 def prepare_microvm(order: Order, state: Path) -> None:
@@ -81,6 +85,9 @@ class Sandbox:
         self._links: dict[str, Link] = {}
         self.image, self.shape, self.backend, self.note = plan(order, state)
         self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, state)
+        self.cold = self.backend.why_cold(self.snapshot.folder)
+        if self.cold and self.backend.saves:
+            self.note = self.cold
 
     def is_stale(self) -> bool:
         """Whether the same order would now give another sandbox."""
@@ -116,6 +123,22 @@ class Sandbox:
             if answer.get("event") != "done":
                 raise SandboxError(f"The {name} did not start. {answer.get('text', '')}")
         self._control = self.machine.connect()
+        if self.cold:
+            try:
+                self.snapshot.warm(self.backend, self.image, self.shape, self._control)
+            except SandboxError as error:
+                self.machine.kill()
+                raise SandboxError(f"{error} {self.machine.diagnosis()}") from error
+
+    def about(self) -> Message:
+        """What the audit log and a status say of the isolation."""
+        caveat = self.backend.caveat
+        return {
+            "isolation": self.backend.name,
+            "start": "cold" if self.cold else "snapshot",
+            "gpus": list(self.backend.gpus),
+            "weaker": [*([caveat] if caveat else []), *self.cgroup.weaker.values()],
+        }
 
     def _fork_gate(self, name: str, run: Callable[[Link], None]) -> None:
         self._links[name], theirs = Link.pair()
@@ -198,6 +221,7 @@ class Sandbox:
                 await self.change_egress(op, rule)
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(policy.outputs) | variables(policy, claim.environ) | egress["env"]
+        env.pop("LD_LIBRARY_PATH", None)  # The kernel has it from its start, with a GPU's libraries added.
         for_agent: dict[str, Any] = {
             "op": "claim",
             "shares": [(each["name"], each["target"]) for each in shares],

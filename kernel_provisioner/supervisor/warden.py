@@ -144,14 +144,13 @@ class _Warden:
         weaker = list(sandbox.cgroup.weaker.values())
         start = {
             "event": "start",
-            "isolation": sandbox.backend.name,
+            **sandbox.about(),
             "image": watch.policy.image,
             "image_digest": sandbox.image.id if sandbox.image.root else None,
             "python": sandbox.image.python if sandbox.image.root else sandbox.order.python,
             "project": claim.project,
             "notebook": claim.notebook,
             "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.
-            "weaker": weaker,
         }
         watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
@@ -165,7 +164,8 @@ class _Warden:
                 gate.note(note)
         if self._ending.done():
             return
-        banner = f"Sandboxed Python, isolated by {sandbox.backend.title}. Project: {claim.project or 'none'}"
+        isolation = sandbox.backend.describe()
+        banner = f"Sandboxed Python, isolated by {isolation}. Project: {claim.project or 'none'}"
         self._readers = await gate.open(listeners, sandbox.info, banner)
         for reader in self._readers:
             reader.add_done_callback(

@@ -60,12 +60,6 @@ def test_grants_are_replaced_and_restrictions_add_up(machine):
     assert policy.hide == ("x", "y", "!x", "!.env")
 
 
-@pytest.mark.parametrize("setting", [{"gpus": 1}, {"isolation": "container"}])
-def test_what_is_not_enforced_is_refused(machine, setting):
-    with pytest.raises(PolicyError, match="not supported by this version"):
-        machine.resolve(kernelspec=setting)
-
-
 def test_paths_start_from_where_they_were_written(machine):
     policy = machine.resolve(user='mounts = ["~/data", "../models"]', kernelspec={"project": "sub"}).policy
     assert policy.mounts == (str(machine.home / "data"), str(machine.home / "models"))

@@ -116,7 +116,7 @@ def test_any_value_is_understood_or_refused(value):
             parsed = parse_settings({name: value}, "here")
         except PolicyError:
             continue
-        assert parsed[name] is None or name == "gpus" or parse_settings(parsed, "here") == parsed
+        assert parsed[name] is None or parse_settings(parsed, "here") == parsed
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -57,7 +57,7 @@ def test_installed_settings_come_into_force(command, tmp_path):
     ("args", "status", "says"),
     [
         (["--memory", "lots"], 1, "memory: 'lots' is not understood"),
-        (["--gpus", "1"], 1, "not supported"),
+        (["--gpus", "some"], 1, "is not a GPU"),
         (["--profile", "hostile", "--isolation", "gvisor"], 1, "needs a microVM"),
         (["--python", "/no/where"], 1, "no Python at"),
         (["--python", "false"], 1, "does not run as a Python"),

@@ -16,17 +16,18 @@ INIT_CONFIG = STAGE / "init.json"
 CONTAINER = "sandbox"
 
 AGENT = "/.sandbox/guest"
-_PRIVATE = "/.sandbox/private"
+PRIVATE = "/.sandbox/private"
+GPU = "/.sandbox/gpu"  # The driver's files, where there is a GPU.
 
-# The agent's, within gVisor's own kernel. The kernel process has none.
-_CAPABILITIES = [
+# The agent's, which reach no further than the sandbox. The kernel process has none.
+CAPABILITIES = [
     f"CAP_{name}"
     for name in (
         *("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETUID", "SETGID", "SETPCAP", "SETFCAP"),
         *("NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SYS_ADMIN", "SYS_PTRACE"),
     )
 ]
-_OPEN_FILES = 65536
+OPEN_FILES = 65536
 
 FLAGS = (
     f"--root={STAGE / 'runsc'}",
@@ -44,7 +45,7 @@ def oci(image: Image) -> dict[str, Any]:
         return {"destination": target, "type": "tmpfs", "source": "tmpfs", "options": list(options)}
 
     def bind(source: Path, name: str) -> dict[str, Any]:
-        return {"destination": f"{_PRIVATE}/{name}", "type": "bind", "source": str(source), "options": ["rw"]}
+        return {"destination": f"{PRIVATE}/{name}", "type": "bind", "source": str(source), "options": ["rw"]}
 
     return {
         "ociVersion": "1.0.2",
@@ -55,15 +56,15 @@ def oci(image: Image) -> dict[str, Any]:
             "env": [f"{name}={value}" for name, value in image.agent_env().items()],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
-            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": _OPEN_FILES, "hard": _OPEN_FILES}],
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), CAPABILITIES),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": OPEN_FILES, "hard": OPEN_FILES}],
             "noNewPrivileges": True,
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
             tmpfs("/dev/shm", "mode=1777"),
             tmpfs("/run", "mode=755", "size=64m"),
-            tmpfs(_PRIVATE, "mode=700", "uid=1", "gid=1"),
+            tmpfs(PRIVATE, "mode=700", "uid=1", "gid=1"),
             bind(SHARES, "shares"),
             bind(PORTS, "ports"),
         ],
@@ -82,5 +83,6 @@ def folders() -> tuple[str, ...]:
         "/tmp",
         HOME,
         AGENT,
-        *(f"{_PRIVATE}/{name}" for name in ("shares", "ports")),
+        GPU,
+        *(f"{PRIVATE}/{name}" for name in ("shares", "ports")),
     )

@@ -34,7 +34,7 @@ def mounts(image: Image) -> list[tuple[str, str]]:
     return [(str(shipped("guest")), spec.AGENT), *((image.root + path, path) for path in paths)]
 
 
-def enter(image: Image, root: Path, ports: Path | None) -> None:
+def enter(image: Image, root: Path, ports: Path | None, oci: object) -> None:
     """Enter the namespaces and mount the image. The next child is the first process of a pid namespace."""
     linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
     linux.mount("tmpfs", spec.STAGE, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=700")
@@ -45,13 +45,13 @@ def enter(image: Image, root: Path, ports: Path | None) -> None:
     linux.mount(root, spec.ROOT, flags=linux.MS_BIND)
     for source, target in mounts(image):
         linux.mount(source, f"{spec.ROOT}{target}", flags=linux.MS_BIND | linux.MS_REC)
-    _make_read_only(spec.ROOT)
-    (spec.STAGE / "config.json").write_text(json.dumps(spec.oci(image)))
+    make_read_only(spec.ROOT)
+    (spec.STAGE / "config.json").write_text(json.dumps(oci))
     spec.INIT_CONFIG.write_text(json.dumps(trace.session(spec.TRACE)))
 
 
-def _make_read_only(folder: Path) -> None:
-    """So that the image is safe even from a guest that has taken over gVisor's kernel."""
+def make_read_only(folder: Path) -> None:
+    """Each mount at or beneath ``folder``. The image is then safe even from whoever is root in the guest."""
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4]))
         if f"{point}/".startswith(f"{folder}/"):
@@ -59,14 +59,9 @@ def _make_read_only(folder: Path) -> None:
             linux.mount("none", point, flags=_MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | flags)
 
 
-def mount_shares() -> int:
+def mount_shares(point: Path) -> int:
     """Mount the files gate, and return the device on which it must answer."""
     device = os.open("/dev/fuse", os.O_RDWR)
     flags = linux.MS_NOSUID | linux.MS_NODEV
-    linux.mount("jupyter-sandbox", spec.SHARES, "fuse", flags, f"fd={device},{_FUSE_OPTIONS}")
+    linux.mount("jupyter-sandbox", point, "fuse", flags, f"fd={device},{_FUSE_OPTIONS}")
     return device
-
-
-def mount_proc() -> None:
-    """Called by the first process of the pid namespace: runsc looks its children up in /proc."""
-    linux.mount("proc", "/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)

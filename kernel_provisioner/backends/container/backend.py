@@ -1,0 +1,87 @@
+"""Starts containers with runc."""
+
+import os
+import platform
+import re
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from ...errors import SandboxError
+from ...images.host import Image
+from ...link import Link
+from ..base import Backend, Machine, Port, Shape
+from ..firecracker.jail import jailed_user
+from ..keeper import KeeperProcess, KeptMachine
+from . import spec, stage
+from .keeper import RuncKeeper
+
+_ADMIN_PATH = "/usr/local/sbin:/usr/sbin:/sbin"  # Debian keeps runc off an ordinary user's PATH.
+_OLDEST_LINUX = (5, 14)  # From here on, each user namespace has its own count of processes.
+
+
+def find_runc() -> str:
+    release = tuple(map(int, re.findall(r"[0-9]+", platform.release())[:2]))
+    if release < _OLDEST_LINUX:
+        raise SandboxError(
+            f'isolation = "container" needs Linux 5.14 or later, and this is {platform.release()}. '
+            'Use isolation = "gvisor".'
+        )
+    if found := shutil.which("runc") or shutil.which("runc", path=_ADMIN_PATH):
+        return found
+    raise SandboxError(
+        'isolation = "container" needs runc 1.1 or later, which is not installed. Install the package `runc` '
+        '(Docker brings it too), or use isolation = "gvisor".'
+    )
+
+
+class Container(Backend):
+    name = "container"
+    title = "runc"
+    caveat = (
+        "A container is weaker than gVisor or a microVM: it shares this machine's Linux, so it is only for "
+        "code that you trust."
+    )
+    saves = False
+
+    def __init__(self) -> None:
+        self._runc = find_runc()
+
+    def describe(self) -> str:
+        return "a container (weaker: it shares this machine's Linux)"
+
+    def identity(self, image: Image, shape: Shape) -> object:
+        return None
+
+    def build(
+        self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
+    ) -> None:
+        self.mark_cold(snapshot, "A container has no snapshot.")
+
+    def restore(
+        self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
+    ) -> Machine:
+        control, stdin = socket.socketpair()
+        monitor, warden = Link.pair()
+        bundle = folder.resolve() / "bundle"
+        bundle.mkdir()
+
+        def run() -> None:
+            os.dup2(0, spec.CONTROL)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.chdir(bundle)
+            os.execve(self._runc, [self._runc, *spec.ARGUMENTS], {"PATH": os.defpath})
+
+        def keep(log: int) -> int:
+            enter()
+            user = jailed_user(os.getpid())
+            device = stage.enter(image, shape, bundle, Port.SHELL.path(folder).parent, user)
+            warden.send({"owner": user or 0}, [device])
+            os.close(device)
+            return RuncKeeper(warden, log, bundle / spec.LISTENER).run(run, stdin.detach())
+
+        keeper = KeeperProcess(folder / "runc.log", keep, (stdin.fileno(), warden.fileno()))
+        stdin.close()
+        warden.close()
+        return KeptMachine(keeper, image, control, monitor)

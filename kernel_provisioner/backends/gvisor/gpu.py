@@ -1,0 +1,112 @@
+"""gVisor with GPUs. Its nvproxy passes the guest's calls on to NVIDIA's driver on the host.
+
+The devices are named in the spec, so runsc needs none of NVIDIA's container tools and runs no hook. runsc
+cannot save a guest that has a GPU open. So each snapshot is tried once, and where it fails starts are cold.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ... import linux
+from ...errors import SandboxError
+from ...images import stamps
+from ...images.host import Image
+from ...link import BadMessage, Link, LinkClosed
+from ...state import remove_tree
+from ..base import Shape
+from ..keeper import KeeperProcess
+from . import nvidia, spec, stage
+from .backend import Gvisor, NotSaved
+from .keeper import RunscKeeper
+
+_MAJOR, _CONTROL_MINOR = 195, 255  # Fixed by the driver. runsc picks the major of nvidia-uvm for itself.
+_IN_USE = "runsc could not save one. If a module in `preload` opens the GPU, take it out."
+
+
+class GpuGvisor(Gvisor):
+    search_paths = {"PATH": f"{spec.GPU}/bin", "LD_LIBRARY_PATH": f"{spec.GPU}/lib"}  # noqa: RUF012
+
+    def __init__(self, state: Path, wanted: int | str | Sequence[str], root: Path = Path("/")) -> None:
+        if not (driver := nvidia.find_driver(root)):
+            raise SandboxError(
+                f"This kernel's settings ask for a GPU. {nvidia.NO_GPU} Check that `nvidia-smi` works, or "
+                "pick a kernel that has no `gpus` setting."
+            )
+        super().__init__(state)
+        self._picked = driver.pick(wanted)
+        self._files = driver.files()
+        version = nvidia.supported_version(driver, self._runsc)
+        self._flags = (*self._flags, "--nvproxy", f"--nvproxy-driver-version={version}")
+        self._numbers = {nvidia.CONTROL: (_MAJOR, _CONTROL_MINOR), nvidia.MEMORY: (0, 0)}
+        self._numbers |= {gpu.device: (_MAJOR, gpu.minor) for gpu in self._picked}
+        self.gpus = tuple(map(str, self._picked))
+
+    def describe(self) -> str:
+        return f"gVisor, with {', '.join(self.gpus)}"
+
+    def identity(self, image: Image, shape: Shape) -> object:
+        return [super().identity(image, shape), self._files, stamps.take(self._files.values())]
+
+    def _oci(self, image: Image) -> dict[str, Any]:
+        oci = spec.oci(image)
+        oci["linux"]["devices"] = [
+            {"path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666, "uid": 0, "gid": 0}
+            for path, (major, minor) in self._numbers.items()
+        ]
+        return oci
+
+    def _enter(self, image: Image, snapshot: Path, ports: Path | None) -> None:
+        super()._enter(image, snapshot, ports)
+        dev, folder = Path(f"{spec.ROOT}/dev"), Path(f"{spec.ROOT}{spec.GPU}")
+        for each in (dev, folder):
+            linux.mount("tmpfs", each, "tmpfs", data="mode=755")
+        for device in self._numbers:  # runsc binds each onto a file, which it cannot make in our root.
+            (dev / os.path.basename(device)).touch()
+        for name, source in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).touch()
+            linux.mount(source, folder / name, flags=linux.MS_BIND)
+        for each in (dev, folder):
+            stage.make_read_only(each)
+
+    def build(
+        self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
+    ) -> None:
+        try:
+            super().build(image, shape, snapshot, warm)
+        except NotSaved:
+            why = _IN_USE
+        else:
+            if not (failure := self._trial(image, shape, snapshot)):
+                return
+            why = f"a restored one cannot open the GPU: {failure}"
+        remove_tree(snapshot / "memory")
+        self.mark_cold(snapshot, f"This GPU kernel starts cold, without a snapshot, because {why}")
+        if failure := self._trial(image, shape, snapshot):
+            raise SandboxError(f"A sandbox cannot open the GPU: {failure}")
+
+    def _trial(self, image: Image, shape: Shape, snapshot: Path) -> str | None:
+        """Start a sandbox as a kernel would, and have it open each device. Returns what went wrong."""
+        control, stdin = socket.socketpair()
+        start = self._start(shape, snapshot)
+
+        def keep(log: int) -> int:
+            self._enter(image, snapshot, None)
+            return RunscKeeper(None, log).run(start, stdin.detach())
+
+        keeper = KeeperProcess(snapshot / "runsc.log", keep, (stdin.fileno(),))
+        stdin.close()
+        try:
+            with control:
+                agent = Link(control)
+                agent.send({"op": "open", "paths": list(self._numbers)})
+                answer = agent.receive(self.patience)
+            return None if answer.get("event") == "done" else f"{answer.get('text')}."
+        except (LinkClosed, BadMessage, TimeoutError):
+            return keeper.diagnosis() or "runsc did not answer."
+        finally:
+            keeper.kill()
+            keeper.wait()
