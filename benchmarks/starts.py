@@ -35,7 +35,9 @@ _NOTEBOOK = (
 )
 
 
-def _starts(bench: Bench, settings: Settings, waiting: int, first: str = "1+1") -> list[list[float]]:
+def time_starts(
+    bench: Bench, settings: Settings, waiting: int, first: str = "1+1", rounds: int = 10
+) -> list[list[float]]:
     project = bench.project()
 
     def start(settings: Settings) -> float:
@@ -44,21 +46,21 @@ def _starts(bench: Bench, settings: Settings, waiting: int, first: str = "1+1") 
         bench.settle(waiting)
         return kernel.start_time
 
-    return bench.in_turns(10, partial(start, settings), partial(start, None))
+    return bench.in_turns(rounds, partial(start, settings), partial(start, None))
 
 
 def start(bench: Bench) -> Iterator[Row]:
-    ours, plain = _starts(bench, {}, _POOL)
+    ours, plain = time_starts(bench, {}, _POOL)
     yield Row("start to first reply, from the pool", ours, plain, ratio=0.10)
     client.stop(bench.state)
-    ours, plain = _starts(bench, {"pool_size": 0}, 0)
+    ours, plain = time_starts(bench, {"pool_size": 0}, 0)
     yield Row("start to first reply, pool empty", ours, plain, ratio=0.65)
-    ours, plain = _starts(bench, {"pool_size": 0, "preload": "off"}, 0)
+    ours, plain = time_starts(bench, {"pool_size": 0, "preload": "off"}, 0)
     yield Row("start to first reply, no pool and no preload", ours, plain, ratio=0.75)
 
 
 def imports(bench: Bench) -> Iterator[Row]:
-    ours, plain = _starts(bench, {"pool_size": 0}, 0, _IMPORTS)
+    ours, plain = time_starts(bench, {"pool_size": 0}, 0, _IMPORTS)
     yield Row("start, then import numpy, pandas and pyplot, pool empty", ours, plain, ratio=0.30)
 
 
@@ -162,5 +164,5 @@ def microvm(bench: Bench) -> Iterator[Row]:
         yield from (restored(note=str(error).partition(". ")[0]), answered())
         return
     yield restored(bench.in_turns(10, partial(_restore, bench, policy))[0])
-    ours, plain = _starts(bench, {"isolation": "microvm", "pool_size": 0}, 0)
+    ours, plain = time_starts(bench, {"isolation": "microvm", "pool_size": 0}, 0)
     yield answered(ours, plain)

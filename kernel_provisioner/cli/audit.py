@@ -16,6 +16,7 @@ import click
 from .. import audit
 from ..audit import AuditError, Filter, LogReader, Record
 from ..audit.notebook import verify_notebook
+from ..policy import show_isolation
 from ..state import state_home
 from .text import inert
 from .timeline import CSV_COLUMNS, csv_row, timeline
@@ -56,7 +57,8 @@ def list_logs(as_json: bool) -> None:
     for log in logs:
         started = (log["started"] or "-")[:19].replace("T", " ")
         place = log["notebook"] or log["project"] or "-"
-        row = log["id"], started, log["state"], log["cells"], log["records"], log["isolation"] or "-", place
+        isolation = show_isolation(log["isolation"] or "-")
+        row = log["id"], started, log["state"], log["cells"], log["records"], isolation, place
         rows.append(tuple(inert(str(value)) for value in row))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for texts in rows:

@@ -17,6 +17,7 @@ from typing import Literal
 import click
 
 from ..errors import SandboxError
+from ..policy import Resolved, resolve, show_isolation
 from .text import inert
 
 ROOM = 2 << 30  # Free bytes in the state directory below which a snapshot and its logs may not fit.
@@ -92,14 +93,26 @@ def _state(kernel: str) -> Finding:
     return "ok", f"{state} has {show_size(free >> 30 << 30)} free."
 
 
-def _policy(kernel: str) -> Finding:
-    from ..policy import find_project, places, resolve
-    from ..state import state_home
+def _resolved(kernel: str) -> Resolved:
     from .policy import kernel_config
 
     config = kernel_config(kernel)
     config.pop("python", None)
-    resolved = resolve(Path.cwd(), kernelspec=config)
+    return resolve(Path.cwd(), kernelspec=config)
+
+
+def _wants_container(kernel: str) -> bool:
+    try:
+        return _resolved(kernel).policy.isolation == "container"
+    except SandboxError:  # The policy's own check says why.
+        return False
+
+
+def _policy(kernel: str) -> Finding:
+    from ..policy import find_project, places
+    from ..state import state_home
+
+    resolved = _resolved(kernel)
     try:
         home = places.home_of(os.environ)
         project = find_project(Path.cwd(), resolved.policy, home=home, state=state_home(), create=False)
@@ -118,7 +131,8 @@ def _gvisor(kernel: str) -> Finding:
     try:
         runsc = find_runsc(state_home())
     except SandboxError as error:
-        return "warn" if known_obstacle(state_home()) == (True, None) else "fail", str(error)
+        needless = known_obstacle(state_home()) == (True, None) or _wants_container(kernel)
+        return "warn" if needless else "fail", str(error)
     try:
         release = runsc_release(runsc)
     except SandboxError as error:
@@ -137,6 +151,27 @@ def _microvm(kernel: str) -> Finding:
 
     works, text = examine(state_home())
     return "ok" if works else "warn", text
+
+
+def _container(kernel: str) -> Finding:
+    from ..backends.container import Container, find_runc
+
+    wanted = _wants_container(kernel)
+    try:
+        runc = find_runc()
+    except SandboxError as error:
+        return ("fail", str(error)) if wanted else ("ok", f"Not in use. {error}")
+    if wanted:
+        return "warn", f"This kernel runs under {runc}. {Container.caveat}"
+    return "ok", f'Not in use. {runc} would serve isolation = "container", which is weaker.'
+
+
+def _gpu(kernel: str) -> Finding:
+    from ..state import state_home
+    from .gpu import examine
+
+    fine, text = examine(state_home())
+    return "ok" if fine else "warn", text
 
 
 def _limits(kernel: str) -> Finding:
@@ -170,7 +205,7 @@ def _sandbox(kernel: str) -> Finding:
             asked = {"seen": f"__import__('os').path.exists({str(outside)!r})"}
             reply = client.execute("", user_expressions=asked, reply=True, timeout=KERNEL_PATIENCE)
             seen = reply["content"]["user_expressions"]["seen"]["data"]["text/plain"]
-            isolation = request({"op": "status", "id": manager.kernel_id})["isolation"]
+            status = request({"op": "status", "id": manager.kernel_id})
         except (Empty, RuntimeError, KeyError, TimeoutError):
             return "fail", "A kernel started but ran no cell. `jupyter sandbox audit show last` may say why."
         finally:
@@ -178,7 +213,12 @@ def _sandbox(kernel: str) -> Finding:
             manager.shutdown_kernel(now=True)
     if seen != "False":
         return "fail", f"A cell can see {outside}, which is outside its project. Please report this."
-    return "ok", f"A cell ran with {isolation} isolation, and could not see a file beside its project."
+    isolation = show_isolation(status["isolation"])
+    text = f"A cell ran with {isolation} isolation, and could not see a file beside its project."
+    if status["gpus"]:
+        start = "started cold" if status["start"] == "cold" else "was restored from a snapshot"
+        text += f" It had {', '.join(status['gpus'])}, and {start}."
+    return "ok", text
 
 
 # Each takes the kernelspec's name. A SandboxError or an OSError is a failure.
@@ -188,6 +228,8 @@ _CHECKS: dict[str, Callable[[str], Finding]] = {
     "policy": _policy,
     "gvisor": _gvisor,
     "microvm": _microvm,
+    "container": _container,
+    "gpu": _gpu,
     "limits": _limits,
     "sandbox": _sandbox,
 }

@@ -9,9 +9,9 @@ import click
 from ..backends import obstacles
 from ..errors import SandboxError
 from ..images import runtimes
-from ..policy import resolve
+from ..policy import resolve, show_isolation
 from ..state import state_home
-from . import images, microvm
+from . import gpu, images, microvm
 from .policy import DEFAULT_KERNEL, kernel_config
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -46,11 +46,11 @@ def setup_command(
         runsc = runtimes.install_runsc(state, runsc_source, click.echo, images.progress())
         click.echo(f"gVisor: {runsc} ({runtimes.runsc_release(runsc) or 'no release date'})")
     except SandboxError as error:
-        if not required:
+        if policy.isolation in ("auto", "gvisor"):
             raise
         click.echo(f"No gVisor: {error}")
     own = {name.removeprefix("guest_"): path for name, path in files.items() if path}
-    if own or not (no_microvm or policy.isolation == "gvisor"):
+    if own or not (no_microvm or policy.isolation in ("gvisor", "container") or policy.gpus):
         microvm.get_runtime(state, own, required, images.progress())
     if runtimes_only:
         return
@@ -59,10 +59,11 @@ def setup_command(
 
     from ..supervisor.client import prepare
 
-    if policy.isolation == "auto":
+    if policy.isolation == "auto" and not policy.gpus:
         microvm.try_boot(state)
     images.fetch(policy.image)
     click.echo(f"Building the image and snapshot for {python if policy.image == 'host' else policy.image}")
     started = time.monotonic()
-    isolation = prepare(policy, python, state, images.progress())
+    isolation = show_isolation(prepare(policy, python, state, images.progress()))
     click.echo(f"Ready after {time.monotonic() - started:.1f} s: {kernel} runs with {isolation} isolation.")
+    gpu.set_up(state)

@@ -42,16 +42,19 @@ def show(value: Gpus) -> str:
     return f"device={','.join(value)}" if isinstance(value, tuple) else str(value)
 
 
-def check_allowed(value: Gpus, ceiling: Gpus) -> None:
-    """Refuse, where other ceilings clamp: fewer GPUs than were asked for could be a run on the CPU."""
+def allowed(value: Gpus, ceiling: Gpus) -> Gpus:
+    """``all`` is all that may be had. Any other excess is refused: to cut it could be a run on the CPU."""
+    if value == "all" and ceiling:
+        return ceiling
     if isinstance(ceiling, tuple):
-        allowed = not value or (isinstance(value, tuple) and set(value) <= set(ceiling))
+        within = not value or (isinstance(value, tuple) and set(value) <= set(ceiling))
     elif isinstance(ceiling, int):
-        allowed = not isinstance(value, str) and (value if isinstance(value, int) else len(value)) <= ceiling
+        within = not isinstance(value, str) and (value if isinstance(value, int) else len(value)) <= ceiling
     else:
-        allowed = True
-    if not allowed:
+        within = True
+    if not within:
         raise PolicyError(
             f"gpus: {show(value)} goes beyond the administrator's ceiling ({show(ceiling)}). Only the "
             "administrator can raise it."
         )
+    return value

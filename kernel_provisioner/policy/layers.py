@@ -74,7 +74,6 @@ def resolve(
         draft.protect_file(path, root)
     if "image" in ceilings:
         images.check_allowed(draft.values["image"], ceilings["image"], str(admin_file))
-    gpus.check_allowed(draft.values["gpus"], ceilings.get("gpus", "all"))
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
     return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
@@ -185,6 +184,7 @@ class _Draft:
                     f"{name}: {over} goes beyond the administrator's ceiling "
                     f"({SETTINGS[name].show(ceiling)}), which applies instead."
                 )
-            if (value := bounds.clamped(name, asked, ceiling)) != asked:
+            value = gpus.allowed(asked, ceiling) if name == "gpus" else bounds.clamped(name, asked, ceiling)
+            if value != asked:
                 self._set(name, value, origin)
         return tuple(notes)
