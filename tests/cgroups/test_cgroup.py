@@ -14,7 +14,7 @@ from kernel_provisioner.backends.cgroups import Cgroup
 from kernel_provisioner.backends.cgroups.homes import Home
 from kernel_provisioner.errors import SandboxError
 
-from .scenarios import MIB, SCENARIOS, burn, hold, start, status_of, wait_for
+from .scenarios import MIB, SCENARIOS, start, status_of, wait_for
 
 SETTINGS = {"memory", "cpus", "processes"}
 
@@ -76,9 +76,11 @@ def test_without_cgroups_every_limit_is_called_weaker_and_use_is_estimated(monke
         group.limit(memory=MIB, cpus=1, tasks=1)
         group.set_background(True)
         assert group.usage() == (0, 0)
-        pid = start(group, lambda: burn(0.1) or hold(32 * MIB, 120))
+        # A fork would count its share of this process's pages.
+        hog = "import time\nwhile time.process_time() < 0.1: pass\nheld = b'x' * (32 << 20); time.sleep(120)"
+        pid = start(group, lambda: os.execv(sys.executable, [sys.executable, "-c", hog]))
+        wait_for(lambda: group.cpu_seconds() >= 0.08)
         wait_for(lambda: group.usage().memory >= 32 * MIB)
-        assert group.cpu_seconds() >= 0.05
         assert group.oom_fd is None and not group.out_of_memory() and group.destroy()
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
