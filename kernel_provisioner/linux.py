@@ -24,6 +24,7 @@ MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 
 _PR_SET_PDEATHSIG = 1
+_PR_GET_DUMPABLE, _PR_SET_DUMPABLE = 3, 4
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -50,9 +51,13 @@ def enter_namespaces(flags: int = 0) -> None:
     uid, gid = os.geteuid(), os.getegid()
     checked(libc.unshare(flags | CLONE_NEWNS | (CLONE_NEWUSER if uid else 0)), "unshare")
     if uid:
+        # A process that has given up root cannot write its own maps while it is closed to debuggers.
+        dumpable = libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
+        set_dumpable(True)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
         Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+        set_dumpable(dumpable)
     mount("none", "/", flags=MS_REC | MS_PRIVATE)
 
 
@@ -63,6 +68,11 @@ def _prctl(option: int, value: object) -> None:
 def die_with_parent(number: signal.Signals = signal.SIGKILL) -> None:
     """Get a signal when the thread that made this process ends. A change of user clears this."""
     _prctl(_PR_SET_PDEATHSIG, number.value)
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """Whether other processes of the same user may trace this one, or look at its memory and descriptors."""
+    _prctl(_PR_SET_DUMPABLE, int(dumpable))
 
 
 def adopt_orphans() -> None:

@@ -9,13 +9,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from . import serving
 from .errors import SandboxError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
 def state_home(environ: Mapping[str, str] = os.environ) -> Path:
-    """The state directory: runtimes, images, snapshots, audit logs and undo data."""
+    """The state directory: runtimes, images, snapshots, audit logs and undo data.
+
+    Under the machine's service it is the one that the service keeps for this user.
+    """
+    if serving.socket_path():
+        return serving.folder()
     if chosen := environ.get("JUPYTER_SANDBOX_HOME"):
         return Path(chosen).expanduser().resolve()
     from jupyter_core.paths import jupyter_data_dir

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
+from . import serving
 from .audit import AuditLog, log_path
 from .audit.store import is_live
 from .errors import SandboxError
@@ -51,5 +52,8 @@ def _log(state: Path, kernel_id: str, detail: str) -> None:
         with suppress(SandboxError):  # It may be ending.
             client.request({"op": "undone", "id": kernel_id, "detail": detail}, state)
             return
+    if serving.socket_path():
+        serving.ask({"op": "undone", "id": kernel_id, "detail": detail})
+        return
     with closing(AuditLog.open(state, kernel_id, max_size=None)) as log:
         log.append("policy", {"action": "undo", "detail": detail}, cell=None)

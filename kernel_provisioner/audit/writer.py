@@ -54,7 +54,7 @@ class AuditLog:
                 self._records, self._head, self._size = seal.records, seal.head, seal.size
                 self._last_cell = seal.cells
                 torn = self._adopt_tail()
-                self._seal_fd = os.open(seal_path(self.path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                self._seal_fd = _open(seal_path(self.path))
                 files.callback(os.close, self._seal_fd)
                 if torn or not seal.closed or self._records > seal.records:
                     self._record_loss(lost, torn)
@@ -264,12 +264,17 @@ def close_abandoned(state: Path, kernel_id: str, reason: str) -> bool:
     return True
 
 
+def _open(path: Path) -> int:
+    """As readable as its folder, which the machine's service opens to the log's own user."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600 | path.parent.stat().st_mode & 0o044)
+
+
 def _open_locked(path: Path, wait: float) -> int:
     private_directory(path.parent)
     deadline = time.monotonic() + wait
     while True:
         with ExitStack() as opened:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            fd = _open(path)
             opened.callback(os.close, fd)
             # The log may have expired between the open and the lock.
             if try_lock(fd) and _names(path, fd):

@@ -26,6 +26,7 @@ _COMMANDS = {
     "audit": "audit",
     "diff": "undo",
     "undo": "undo",
+    "serve": "serve",
     "mcp": "mcp",
 }
 

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import click
 
-from .. import audit
+from .. import audit, serving
 from ..audit import AuditError, Filter, LogReader, Record
 from ..audit.notebook import verify_notebook
+from ..audit.store import last_written
 from ..policy import show_isolation
 from ..state import state_home
 from .text import inert
@@ -33,7 +34,8 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="One JSON ob
 def audit_command() -> None:
     """See what code in a sandbox did, and prove that the record is unchanged.
 
-    ID is a kernel's id, a unique prefix of it, or `last`.
+    ID is a kernel's id, a unique prefix of it, or `last`. The administrator of the machine's service sees
+    every user's logs, and can write USER:ID.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show a name.
@@ -43,7 +45,9 @@ def audit_command() -> None:
 @_json_option
 def list_logs(as_json: bool) -> None:
     """List the logs, with the last written last."""
-    logs = list(audit.summaries(state_home()))
+    logs = [log | user for user, state in _states() for log in audit.summaries(state)]
+    if serving.is_administrator():
+        logs.sort(key=lambda log: log["updated"] or "")
     if as_json:
         for log in logs:
             click.echo(json.dumps(log))
@@ -60,6 +64,10 @@ def list_logs(as_json: bool) -> None:
         isolation = show_isolation(log["isolation"] or "-")
         row = log["id"], started, log["state"], log["cells"], log["records"], isolation, place
         rows.append(tuple(inert(str(value)) for value in row))
+    if serving.is_administrator():
+        rows = [
+            (user, *row) for user, row in zip(["USER", *(log["user"] for log in logs)], rows, strict=True)
+        ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for texts in rows:
         click.echo("  ".join(map(str.ljust, texts, widths)).rstrip())
@@ -103,7 +111,7 @@ def show(
         if clash:
             raise click.UsageError(f"{names} do not go together.")
     found = _find(source)
-    reader = LogReader(found if isinstance(found, Path) else audit.log_path(state_home(), found))
+    reader = LogReader(found if isinstance(found, Path) else audit.log_path(*found))
     where = Filter(types, cell, "denied" if denied else None, text)
 
     paged = tail is None and after is None and not (everything or as_json or as_csv)
@@ -146,8 +154,10 @@ def verify(source: str, log: Path | None, key: str | None, as_json: bool) -> Non
     public = None if key is None else _public_key(key)
     if log or source.endswith(".ipynb"):
         verdict = verify_notebook(state_home(), Path(source), log, public)
+    elif isinstance(found := _find(source), Path):
+        verdict = audit.verify(state_home(), found, public)
     else:
-        verdict = audit.verify(state_home(), _find(source), public)
+        verdict = audit.verify(*found, public)
     if as_json:
         click.echo(json.dumps({"ok": verdict.ok, **asdict(verdict)}))
     else:
@@ -172,10 +182,13 @@ def verify(source: str, log: Path | None, key: str | None, as_json: bool) -> Non
 )
 def export(wanted: str, output: str | None, form: str | None) -> None:
     """Verify a log and write it out whole, for another machine or for a spreadsheet."""
-    state = state_home()
-    kernel_id = audit.resolve_id(state, wanted)
+    state, kernel_id = _locate(wanted)
     to_file = output not in (None, "-")
-    if output and to_file and Path(output).resolve().parent in (state / "logs", state / "keys"):
+    if (
+        output
+        and to_file
+        and Path(output).resolve().parent in ((state / "logs").resolve(), (state / "keys").resolve())
+    ):
         raise click.BadParameter("an export must not go among the logs or keys.", param_hint="--output")
     verdict, blocks = audit.export(state, kernel_id)
     as_csv = form == "csv" if form else (output or "").lower().endswith(".csv")
@@ -201,12 +214,42 @@ def print_key() -> None:
     click.echo(inert(audit.public_key(state_home())))
 
 
-def _find(source: str) -> str | Path:
+def _states() -> list[tuple[dict[str, str], Path]]:
+    """The state directories to look in. For the service's administrator, each with its ``user``."""
+    if not serving.is_administrator():
+        return [({}, state_home())]
+    return [({"user": serving.user_name(uid)}, each) for uid, each in serving.everyone(state_home()).items()]
+
+
+def _locate(wanted: str) -> tuple[Path, str]:
+    """Users choose their kernels' ids, so one user's log must never be taken for another's."""
+    if not serving.is_administrator():
+        return state_home(), audit.resolve_id(state_home(), wanted)
+    user, _, wanted = wanted.rpartition(":")
+    logs = sorted(
+        (written, f"{owner['user']}:{kernel_id}", state, kernel_id)
+        for owner, state in _states()
+        if user in ("", owner["user"], state.name)
+        for kernel_id, written in last_written(state).items()
+        if wanted == "last" or (wanted and kernel_id.startswith(wanted))
+    )
+    if wanted == "last":
+        logs = logs[-1:]
+    elif len({state for _, _, state, _ in logs}) == 1:
+        return logs[0][2], audit.resolve_id(logs[0][2], wanted)
+    if not logs:
+        raise AuditError(f"No kernel's id starts with {wanted!r}. `jupyter sandbox audit list` shows them.")
+    if len(logs) > 1:
+        raise AuditError(f"{wanted!r} matches several users' kernels. Write {logs[-1][1]}, for one of them.")
+    return logs[0][2:]
+
+
+def _find(source: str) -> tuple[Path, str] | Path:
     """A kernel's id, or else a file. Ids come first: a guest can choose the names in a project."""
     if "/" in source:
         return Path(source)
     try:
-        return audit.resolve_id(state_home(), source)
+        return _locate(source)
     except AuditError:
         if source != "last" and os.path.isfile(source):
             return Path(source)

@@ -16,6 +16,7 @@ from typing import Literal
 
 import click
 
+from .. import serving
 from ..errors import SandboxError
 from ..policy import Resolved, resolve, show_isolation
 from .text import inert
@@ -57,8 +58,12 @@ def _wrapped(text: str, indent: int) -> str:
 
 def _findings(kernel: str) -> Iterator[tuple[str, Finding]]:
     failed = False
-    for name, check in _CHECKS.items():
-        if failed and (check is _sandbox or platform.system() != "Linux"):
+    checks = _CHECKS
+    if serving.socket_path():  # What this process could do by itself says nothing.
+        own = () if serving.is_administrator() else ("policy", "sandbox")
+        checks = {"service": _service} | {name: _CHECKS[name] for name in own}
+    for name, check in checks.items():
+        if failed and (check is try_kernel or "service" in checks or platform.system() != "Linux"):
             return
         try:
             finding = check(kernel)
@@ -66,6 +71,14 @@ def _findings(kernel: str) -> Iterator[tuple[str, Finding]]:
             finding = "fail", str(error)
         failed |= finding[0] == "fail"
         yield name, finding
+
+
+def _service(kernel: str) -> Finding:
+    serving.connect().close()
+    text = f"The machine's service answers at {serving.socket_path()}, with version {serving.version()}."
+    if serving.is_administrator():
+        text += " To try a kernel in it, run this as an ordinary user."
+    return "ok", text
 
 
 def _machine(kernel: str) -> Finding:
@@ -183,15 +196,21 @@ def _limits(kernel: str) -> Finding:
     return "ok", f"Memory, CPUs and processes are limited by {found.how}."
 
 
-def _sandbox(kernel: str) -> Finding:
+def try_kernel(kernel: str) -> Finding:
     """Start the kernel as Jupyter does, and see from a cell that a file beside its project is not there."""
     from queue import Empty
 
     from jupyter_client.manager import KernelManager
 
+    from ..policy import places
+    from ..policy.layers import read_admin
     from ..supervisor.client import request
 
-    with tempfile.TemporaryDirectory(prefix="jupyter-sandbox-doctor-") as folder:
+    allowed = read_admin(serving.ADMIN_FILE, places.home_of(os.environ))[1].get("project", ())
+    if serving.socket_path():  # It may have a /tmp of its own.
+        allowed = allowed or (os.getcwd(), places.home_of(os.environ))
+    parent = next((each for each in allowed if os.access(each, os.W_OK)), None)
+    with tempfile.TemporaryDirectory(prefix="jupyter-sandbox-doctor-", dir=parent) as folder:
         project, outside = Path(folder, "project"), Path(folder, "outside")
         project.mkdir()
         outside.touch()
@@ -231,5 +250,5 @@ _CHECKS: dict[str, Callable[[str], Finding]] = {
     "container": _container,
     "gpu": _gpu,
     "limits": _limits,
-    "sandbox": _sandbox,
+    "sandbox": try_kernel,
 }

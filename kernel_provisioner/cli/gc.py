@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from .. import serving
 from ..backends import snapshots
 from ..images import catalog, disk
 from ..policy import resolve
@@ -17,9 +18,16 @@ from ..supervisor import leftovers
 )
 def gc_command(images: bool) -> None:
     """Drop unused images and snapshots, expired audit logs with their undo data, and what a crash left."""
+    removed = (
+        serving.ask({"op": "gc", "images": images})["removed"] if serving.socket_path() else _collect(images)
+    )
+    click.echo("\n".join(f"Removed {each}" for each in removed) or "Nothing is stale.")
+
+
+def _collect(images: bool) -> list[str]:
     state = state_home()
     retention = resolve(Path("/")).policy.audit_retention
-    removed = [
+    return [
         *leftovers.collect(state),
         # An image's going makes its snapshots stale, and theirs frees its disks.
         *(f"image {digest[:12]}" for digest in catalog.collect(state, images)),
@@ -27,4 +35,3 @@ def gc_command(images: bool) -> None:
         *(f"disk layer {layer.stem}" for layer in disk.remove_unused(state)),
         *(f"audit log {kernel_id}" for kernel_id in leftovers.expire(state, retention)),
     ]
-    click.echo("\n".join(f"Removed {each}" for each in removed) or "Nothing is stale.")

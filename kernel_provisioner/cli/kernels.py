@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from .. import serving
 from ..link import Message
 from ..policy import show_duration, show_isolation, show_size
 from ..supervisor import client
@@ -25,7 +26,12 @@ def ps_command(as_json: bool, pool: bool) -> None:
         for each in found if pool else kernels:
             click.echo(json.dumps({name: value for name, value in each.items() if name != "ceilings"}))
         return
-    rows = [_HEADINGS, *map(_row, kernels)]
+    rows: list[tuple[str, ...]] = [_HEADINGS, *map(_row, kernels)]
+    if serving.is_administrator():
+        rows = [
+            (user, *row)
+            for user, row in zip(["USER", *(each["user"] for each in kernels)], rows, strict=True)
+        ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows if kernels else ():
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,15 +1,17 @@
 """``jupyter sandbox setup``: get the runtimes, and build what the first kernel would otherwise wait for."""
 
+import os
 import sys
 import time
 from pathlib import Path
 
 import click
 
+from .. import serving
 from ..backends import obstacles
 from ..errors import SandboxError
 from ..images import runtimes
-from ..policy import resolve, show_isolation
+from ..policy import Policy, resolve, show_isolation
 from ..state import state_home
 from . import gpu, images, microvm
 from .policy import DEFAULT_KERNEL, kernel_config
@@ -36,10 +38,23 @@ def setup_command(
     runsc_source: str, kernel: str, runtimes_only: bool, no_microvm: bool, **files: Path | None
 ) -> None:
     """Get the runtimes, and build the image and snapshot. Needs no root, and is safe to repeat."""
+    if serving.socket_path() and not serving.is_administrator():
+        from .doctor import try_kernel
+
+        click.echo(
+            "The machine's service has the runtimes. Starting a kernel there, which builds its snapshot."
+        )
+        status, text = try_kernel(kernel)
+        if status == "fail":
+            raise SandboxError(text)
+        return click.echo(text)
     config = kernel_config(kernel)
     python = config.pop("python", sys.executable)
-    policy = resolve(Path.cwd(), kernelspec=config).policy
-    state = state_home()
+    if serving.is_administrator():  # The service need not be running, and builds for each user by itself.
+        state = Path(os.environ.get("JUPYTER_SANDBOX_HOME") or serving.STATE).resolve()
+        policy, runtimes_only = Policy(), True
+    else:
+        policy, state = resolve(Path.cwd(), kernelspec=config).policy, state_home()
 
     required = policy.isolation == "microvm"
     try:

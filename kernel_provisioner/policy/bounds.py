@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import inf
+from pathlib import Path
 from typing import Any
 
 from .settings import SETTINGS, Order, Setting
@@ -20,6 +21,9 @@ def _uncovered(setting: Setting, entries: Iterable[str], bound: Iterable[str]) -
 def excess(name: str, value: Any, bound: Any) -> str | None:
     """The part of ``value`` that is looser than ``bound``, for a message; None if there is none."""
     setting = SETTINGS[name]
+    if name == "preload":  # What `auto` loads is our own choice, so only a ceiling of "off" forbids it.
+        over = ([] if bound else [value]) if value == "auto" else _uncovered(setting, value, bound)
+        return ", ".join(over) or None
     match setting.order:
         case Order.LOWER:
             looser = (inf if value is None else value) > (inf if bound is None else bound)
@@ -41,6 +45,8 @@ def clamped(name: str, value: Any, ceiling: Any) -> Any:
         return added(value, ceiling)
     if excess(name, value, ceiling) is None:
         return value
+    if name == "preload":
+        return () if value == "auto" else tuple(each for each in value if each in ceiling)
     if setting.order is not Order.FEWER:
         return ceiling
     over = _uncovered(setting, value, ceiling)
@@ -73,6 +79,16 @@ def tightened(name: str, wanted: Any, current: Any, where: str) -> Any:
     return wanted
 
 
+def check_project(ceilings: Mapping[str, Any], root: Path) -> None:
+    """Refuse a project, given by its real path, that lies outside the folders of its ceiling."""
+    if "project" in ceilings and not any(map(root.is_relative_to, ceilings["project"])):
+        raise PolicyError(
+            f"{root} cannot be the project: the administrator's ceiling keeps projects within "
+            f"{', '.join(ceilings['project']) or 'no folder'}. Move the notebook there, or set "
+            'project_mode = "none".'
+        )
+
+
 def check_ceiling(ceilings: Mapping[str, Any], setting: str, value: Any) -> None:
     """Refuse a change to a running kernel that the administrator's ceilings do not let through.
 
@@ -84,8 +100,12 @@ def check_ceiling(ceilings: Mapping[str, Any], setting: str, value: Any) -> None
         return
     if SETTINGS[setting].order is Order.FEWER:
         value = SETTINGS[setting].parse(value)
-    if (over := excess(setting, value, ceilings[setting])) is not None:
+    check_value(setting, value, ceilings[setting])
+
+
+def check_value(setting: str, value: Any, ceiling: Any) -> None:
+    if (over := excess(setting, value, ceiling)) is not None:
         raise PolicyError(
             f"{setting}: {over} goes beyond the administrator's ceiling "
-            f"({SETTINGS[setting].show(ceilings[setting])}). Only the administrator can raise it."
+            f"({SETTINGS[setting].show(ceiling)}). Only the administrator can raise it."
         )

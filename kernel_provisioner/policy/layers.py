@@ -6,7 +6,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from .. import serving
 from . import bounds, gpus, images, patterns, places
+from .admin import AdminFile, Terms
 from .files import read_table
 from .project import enclosing_projects, locate
 from .settings import (
@@ -14,7 +16,6 @@ from .settings import (
     SETTINGS,
     Order,
     Policy,
-    canonical_names,
     jsonable,
     parse_settings,
 )
@@ -48,7 +49,7 @@ def resolve(
     traitlets: Mapping[str, Any] = {},
     kernelspec: Mapping[str, Any] = {},
     environ: Mapping[str, str] = os.environ,
-    admin_file: Path = places.ADMIN_FILE,
+    admin_file: Path = serving.ADMIN_FILE,
 ) -> Resolved:
     """Read every layer afresh for a notebook in ``folder``. ``traitlets`` holds only those that were set."""
     folder, home = places.real(folder), places.home_of(environ)
@@ -75,6 +76,8 @@ def resolve(
     if "image" in ceilings:
         images.check_allowed(draft.values["image"], ceilings["image"], str(admin_file))
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
+    if draft.values["project_mode"] != "none":
+        bounds.check_project(ceilings, root)
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
     return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
 
@@ -103,20 +106,43 @@ def _anchored(layer: dict[str, Any], base: Path, home: Path) -> dict[str, Any]:
 
 
 def read_admin(path: Path, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The administrator's defaults and ceilings."""
-    empty: dict[str, Any] = {"defaults": {}, "ceilings": {}}
-    tables = empty | canonical_names(read_table(path, trusted=True) or {}, str(path), empty)
-    for name, table in tables.items():
-        if not isinstance(table, dict):
-            raise PolicyError(f"{path}: {name} must be a table. Write [{name}] above its settings.")
+    """The administrator's defaults and ceilings for this user. A service has its own, which count instead."""
+    if serving.socket_path():
+        return parse_terms(Terms(**serving.ask({"op": "terms"})["terms"]), home)
+    terms = AdminFile(path).terms(os.geteuid(), {os.getegid(), *os.getgroups()})
+    if terms.service is not None or terms.quotas:
+        raise PolicyError(
+            f"{path} has settings that only the machine's service enforces. For its clients to find it, "
+            "that file needs a line that reads [service]."
+        )
+    return parse_terms(terms, home)
+
+
+def parse_terms(terms: Terms, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Defaults and ceilings, in a policy's units."""
+    path = Path(terms.file)
     where = f"{path} [ceilings]"
-    ceilings = _anchored(parse_settings(tables["ceilings"], where, ceilings=True), path.parent, home)
+    written = dict(terms.ceilings)
+    projects = written.pop("project", None)
+    ceilings = parse_settings(written, where, ceilings=True)
+    if projects is not None:
+        ceilings["project"] = parse_settings({"mounts": projects}, f"{where}: project")["mounts"]
+    for name in ceilings.keys() & {"project", "mounts"}:
+        ceilings[name] = tuple(_granted_folder(each, path.parent, home) for each in ceilings[name])
+    if ceilings.get("preload") == "auto":
+        raise PolicyError(f'{where}: preload: list the modules that may be named, or write "off".')
     for name, value in ceilings.items():
-        if SETTINGS[name].order is Order.NONE and name not in ("gpus", "image"):
+        if SETTINGS[name].order is Order.NONE and name not in ("gpus", "image", "project", "preload"):
             raise PolicyError(f"{where}: {name} has no ceiling. Set it under [defaults].")
         if name in _PATTERNS and any(pattern.startswith("!") for pattern in value):
             raise PolicyError(f"{where}: {name}: a ceiling cannot lift a pattern. Do that under [defaults].")
-    return _layer(tables["defaults"], f"{path} [defaults]", path.parent, home), ceilings
+    return _layer(terms.defaults, f"{path} [defaults]", path.parent, home), ceilings
+
+
+def _granted_folder(written: str, base: Path, home: Path) -> str:
+    """A link beneath home is not followed: its owner could point it anywhere."""
+    folder = places.expanded(written, base, home)
+    return os.path.normpath(folder if folder.is_relative_to(home) else places.real(folder))
 
 
 class _Draft:

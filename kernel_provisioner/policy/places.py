@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ..errors import SandboxError
 
-ADMIN_FILE = Path("/etc/jupyter/sandbox.toml")
 PROJECT_FILE = "jupyter-sandbox.toml"
 
 

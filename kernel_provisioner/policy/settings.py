@@ -236,7 +236,7 @@ SETTINGS: dict[str, Setting] = {
     "project": Setting(
         "The folder to share, in place of the one found from the notebook.",
         values.text,
-        lambda path: path or "found",
+        lambda path: _show_list(path or "found"),
     ),
     "project_mode": Setting(
         "How the project is shared: rw, ro or none.",

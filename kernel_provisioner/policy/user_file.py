@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..serving import ADMIN_FILE
 from ..state import locked
 from . import places
 from .bounds import check_ceiling, excess
@@ -14,7 +15,7 @@ from .values import PolicyError, texts
 
 
 def add_allowed_host(
-    rule: str, environ: Mapping[str, str] = os.environ, *, admin_file: Path = places.ADMIN_FILE
+    rule: str, environ: Mapping[str, str] = os.environ, *, admin_file: Path = ADMIN_FILE
 ) -> Path:
     """Add ``rule`` to ``allow_hosts`` in the user's file, for later kernels. Returns the file."""
     import tomlkit

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import link
+from .. import link, serving
 from ..errors import SandboxError
 from ..link import Link, LinkClosed, Message
 from ..policy import Policy
@@ -43,7 +43,9 @@ class Lease:
 
     @classmethod
     async def open(cls, state: Path) -> "Lease":
-        """Connect to this installation's supervisor, starting it if need be."""
+        """Connect to this installation's supervisor, starting it if need be; or to the service."""
+        if serving.socket_path():
+            return cls((await asyncio.to_thread(serving.connect)).socket)
         try:
             with suppress(FileNotFoundError, ConnectionRefusedError):
                 return cls(link.connect(places.own(state) / "socket"))
@@ -145,10 +147,15 @@ def _ask(path: Path, request: Message) -> Message:
 
 
 def _statuses(state: Path) -> dict[Path, Message]:
+    """For the service's administrator, those of every user, each with its ``user``."""
+    states: list[tuple[Message, Path]] = [({}, state)]
+    if serving.is_administrator():
+        states = [({"user": serving.user_name(uid)}, each) for uid, each in serving.everyone(state).items()]
     found = {}
-    for path in places.wardens(state):
-        with suppress(OSError, LinkClosed):  # It has just ended.
-            found[path] = _ask(path, {"op": "status"})
+    for user, each in states:
+        for path in places.wardens(each):
+            with suppress(OSError, LinkClosed):  # It has just ended.
+                found[path] = _ask(path, {"op": "status"}) | user
     return found
 
 
@@ -166,13 +173,15 @@ def request(message: Mapping[str, Any], state: Path | None = None) -> Message:
     ``setting`` and ``seconds``), ``timeout`` (with a ``request``'s id and ``seconds``), ``interrupt`` (with
     ``request``), ``new_task`` and ``undone`` (with ``detail``, for the audit log).
     """
-    wanted = message["id"]
+    user, _, wanted = message["id"].rpartition(":")
     running = {path: each for path, each in _statuses(state or state_home()).items() if each["id"]}
+    running = {path: each for path, each in running.items() if user in ("", each.get("user"))}
     if wanted == "last":
         found = sorted(running, key=lambda path: running[path]["started"])[-1:]
     else:
-        found = [path for path, each in running.items() if each["id"] == wanted]
-        found = found or [path for path, each in running.items() if wanted and each["id"].startswith(wanted)]
+        found = [path for path, each in running.items() if wanted and each["id"].startswith(wanted)]
+        if len({running[path].get("user") for path in found}) == 1:  # No user's id shadows another's.
+            found = [path for path in found if running[path]["id"] == wanted] or found
     if len(found) != 1:
         problem = "More than one" if found else "No"
         raise SandboxError(f"{problem} running kernel matches {wanted!r}. `jupyter sandbox ps` lists them.")
@@ -186,6 +195,10 @@ def request(message: Mapping[str, Any], state: Path | None = None) -> Message:
 
 def stop(state: Path | None = None) -> int:
     """Stop each supervisor with all its sandboxes, and wait until they have gone. Returns how many ran."""
+    if serving.socket_path():
+        with closing(serving.connect()) as service, suppress(LinkClosed):
+            serving.exchange(service, {"op": "stop"})
+        return 1
     count = 0
     for home in places.supervisors(state or state_home()):
         with suppress(OSError, LinkClosed), open(home / "lock") as lock:

@@ -1,23 +1,28 @@
 """A warden's own socket, where a person looks at a sandbox or changes it. No guest can reach it."""
 
 import asyncio
+import json
 import math
 import os
+import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from .. import link
 from ..errors import SandboxError
-from ..link import Link, Message
+from ..link import Message
 from ..policy import check_ceiling
 from ..policy.hosts import parse_rule
-from .peer import Peer
 from .sandbox import Sandbox
 from .watch import Ending, Watch, lost, wall
 
 _GLANCE = 0.25  # Seconds to wait for a busy files gate's figure, before giving its last one.
+# Under the machine's service, whoever asks is not trusted with the warden's time or memory.
+_MAX_CALLERS = 32
+_MAX_REQUEST = 16 << 10
+_STAY = 20.0  # Seconds that a caller may take.
 _MAX_ID = 200  # Characters of a request's id.
 
 
@@ -41,6 +46,7 @@ class Desk:
         self._carry = carry
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener = link.listen(path)
+        path.chmod(0o666)  # Its folders decide who reaches it.
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
 
     def close(self) -> None:
@@ -49,14 +55,25 @@ class Desk:
         self._path.unlink(missing_ok=True)
 
     def _accept(self) -> None:
-        def on_request(request: Message) -> None:
-            task = asyncio.create_task(self._answer(peer, request))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+        connection, _ = self._listener.accept()
+        if len(self._tasks) >= _MAX_CALLERS:
+            return connection.close()
+        task = asyncio.create_task(self._attend(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-        peer = Peer("caller", Link(self._listener.accept()[0]), on_request, lambda _: None)
+    async def _attend(self, connection: socket.socket) -> None:
+        """Read with no room for descriptors, so Linux drops any that were sent."""
+        with suppress(OSError, EOFError, ValueError, RecursionError):
+            reader, writer = await asyncio.open_unix_connection(sock=connection)
+            with closing(writer):
+                async with asyncio.timeout(_STAY):
+                    length = int.from_bytes(await reader.readexactly(4), "big")
+                    request = json.loads(await reader.readexactly(length)) if length <= _MAX_REQUEST else None
+                if isinstance(request, dict):
+                    writer.write(link.encode(await self._answer(request)))
 
-    async def _answer(self, peer: Peer, request: Message) -> None:
+    async def _answer(self, request: Message) -> Message:
         op, watch = request.get("op"), self.watch
         try:
             if op == "status":
@@ -82,9 +99,9 @@ class Desk:
                 answer = self._extend(watch, str(request.get("setting")), request.get("seconds"))
             else:
                 raise SandboxError(f"This kernel's warden does not know {op!r}. Restart the kernel.")
-            peer.send({"event": "done", **answer})
+            return {"event": "done", **answer}
         except SandboxError as error:
-            peer.send({"event": "failed", "text": str(error)})
+            return {"event": "failed", "text": str(error)}
 
     async def _status(self) -> dict[str, Any]:
         sandbox, watch = self._sandbox, self.watch

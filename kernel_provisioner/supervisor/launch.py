@@ -51,9 +51,15 @@ def describe(
         umask=_umask(),
         key=key.decode("latin-1"),
         signature_scheme=signature_scheme,
+        place=_place(project.root) if project.root else None,
         notes=[note for note in (project.note, *resolved.notes) if note],
     )
     return state, order, claim
+
+
+def _place(folder: Path) -> list[int]:
+    status = folder.stat()
+    return [status.st_dev, status.st_ino]
 
 
 def _umask() -> int:

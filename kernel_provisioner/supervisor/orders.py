@@ -97,6 +97,7 @@ class Claim:
     signature_scheme: str
     notes: list[str]  # For the first cell.
     keep_clocks: bool = False  # This restart goes on with the last sandbox's task and lifetime, or fails.
+    place: list[int] | None = None  # The project's device and inode: a service may have other mounts.
     # The supervisor fills in the rest.
     scratch: str = ""
     carried: dict[str, Any] = field(default_factory=dict)

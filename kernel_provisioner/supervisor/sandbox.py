@@ -7,13 +7,13 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .. import link, linux
-from ..backends import choice, snapshots
+from ..backends import choice, obstacles, snapshots
 from ..backends.base import Backend, Port, Shape, Share
 from ..backends.cgroups import Cgroup
 from ..errors import SandboxError
@@ -25,7 +25,7 @@ from ..images import catalog, host
 from ..link import Link, Message
 from ..policy import Policy, check_ceiling, refusal
 from ..policy.places import check_unseen
-from ..state import private_directory
+from ..state import private_directory, remove_tree
 from . import host_code
 from .orders import Claim, Order, variables
 from .peer import Peer
@@ -37,6 +37,20 @@ _HOST_TASKS, _HOST_TASKS_EACH = 256, 4
 _BACKGROUND = 5  # Niceness.
 _DEATH = 1.0  # Seconds for a killed machine to go, after which a gate is taken to be holding it up.
 _FLUSH = 5.0  # Seconds for a gate, or an orderly guest, to write out what it holds.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a claim comes to among the host's files. Working it out takes the user's own rights."""
+
+    shares: list[Share]  # The project and the mounts.
+    scratch: list[Share]
+    machine: Message  # For the guest's side of the backend.
+    environments: list[str]
+    protect: list[str]
+    image_paths: list[str]
+    notes: list[str]
+    granted: list[str] | None = None  # Under the machine's service: the ceiling of ``allow_hosts``.
 
 
 def plan(order: Order, state: Path) -> tuple[host.Image, Shape, Backend, str | None]:
@@ -83,11 +97,31 @@ class Sandbox:
         self._gate_pids: list[int] = []
         self._ports: dict[str, socket.socket] = {}
         self._links: dict[str, Link] = {}
-        self.image, self.shape, self.backend, self.note = plan(order, state)
-        self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, state)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self.image, self.shape, self.backend, self.note = plan(self.order, self._state)
+        self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, self._state)
         self.cold = self.backend.why_cold(self.snapshot.folder)
         if self.cold and self.backend.saves:
             self.note = self.cold
+
+    def origin(self) -> Message:
+        """What the sandbox is made of, for the audit log."""
+        if self.image.root:
+            return {"image_digest": self.image.id, "python": self.image.python}
+        return {"image_digest": None, "python": self.order.python}
+
+    @staticmethod
+    def obstacles() -> list[str]:
+        """What on this machine is known to stand in the way of any sandbox."""
+        return obstacles.explain()
+
+    def discard_snapshot(self) -> None:
+        self.snapshot.discard()
+
+    def remove_scratch(self, folder: Path) -> None:
+        remove_tree(folder)
 
     def is_stale(self) -> bool:
         """Whether the same order would now give another sandbox."""
@@ -183,22 +217,17 @@ class Sandbox:
 
     async def claim(self, claim: Claim, policy: Policy) -> list[str]:
         """Put the limits in force and share the project. Returns notes for the first cell."""
-        if not self.image.root:
-            check_unseen((*self.image.system, *self.image.environment), self._state, claim.environ)
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
-        scratch, for_machine = self.machine.attach_scratch(
-            private_directory(Path(claim.scratch)), policy.disk
-        )
-        shared, notes = self._shares(claim, policy)
+        layout = self.lay_out(claim, policy)
+        shared, scratch = layout.shares, layout.scratch
         shares = [{"name": str(number), **vars(each)} for number, each in enumerate([*shared, *scratch])]
         self.growth = claim.carried.get("growth", 0)
         common = {"op": "claim", "id": claim.id, "policy": claim.policy}
         for_files = {
             "shares": shares,
-            "environments": host_code.environments(self.image),
-            "policy": claim.policy
-            | {"protect": [*host_code.patterns(self.image, claim.project), *policy.protect]},
+            "environments": layout.environments,
+            "policy": claim.policy | {"protect": [*layout.protect, *policy.protect]},
             "undo": str(self._state / "undo" / claim.id),
             "state": str(self._state),
             "growth": self.growth,
@@ -208,6 +237,7 @@ class Sandbox:
             "home": self.order.home,
             "python": self.order.python,
             "shared": [each.path for each in shared],
+            "granted": layout.granted,
         }
         _, egress = await asyncio.gather(
             self.files.ask(common | for_files, self.backend.patience),
@@ -225,8 +255,8 @@ class Sandbox:
         for_agent: dict[str, Any] = {
             "op": "claim",
             "shares": [(each["name"], each["target"]) for each in shares],
-            "image_paths": self.image.environment,
-            "machine": for_machine | _freshness(),
+            "image_paths": layout.image_paths,
+            "machine": layout.machine | _freshness(),
             "network": egress["guest"],
             "cwd": claim.cwd,
             "env": env | {"PWD": claim.cwd},
@@ -238,7 +268,16 @@ class Sandbox:
             await self._accept_kernel()
         while self._ports:
             self._ports.popitem()[1].close()
-        return notes
+        return layout.notes
+
+    def lay_out(self, claim: Claim, policy: Policy) -> Layout:
+        image = self.image
+        if not image.root:
+            check_unseen((*image.system, *image.environment), self._state, claim.environ)
+        scratch, machine = self.machine.attach_scratch(private_directory(Path(claim.scratch)), policy.disk)
+        shares, notes = self._shares(claim, policy)
+        guarded = host_code.environments(image), host_code.patterns(image, claim.project)
+        return Layout(shares, scratch, machine, *guarded, list(image.environment), notes)
 
     async def change_egress(self, op: str, rule: str) -> Message:
         answer = await self.network.ask({"op": op, "host": rule}, self.backend.patience)

@@ -2,6 +2,8 @@
 
 A client sends ``launch`` (with the five listening sockets) and is told ``started`` or ``failed``, and later
 ``exited``. It may then launch again. It may send ``signal`` at any time; anyone may send ``stop``.
+
+The machine's service extends this class, for a supervisor that is not its clients' user.
 """
 
 import json
@@ -9,7 +11,6 @@ import os
 import selectors
 import signal
 import socket
-import struct
 import time
 import uuid
 from collections.abc import Callable
@@ -22,11 +23,12 @@ from typing import Any
 from .. import linux
 from ..backends import snapshots
 from ..link import BadMessage, Link, LinkClosed, Message
+from ..serving import peer_of
 from ..state import remove_tree
 from . import leftovers, warden
 from .orders import Order
 from .pool import IDLE, Pool
-from .sandbox import prepare_microvm
+from .sandbox import Sandbox, prepare_microvm
 
 _SEND_PATIENCE = 5.0  # Seconds. Messages are small, so only a peer that has stopped lets its socket fill.
 _RELEASE_PATIENCE = 10.0  # Seconds that a warden has to leave, before it is killed.
@@ -66,15 +68,16 @@ class Supervisor:
         self._state = state
         self._home = home
         self._listener = listener
-        self._lock = lock
+        self._inherited = [lock]  # Descriptors that wardens and chores keep.
+        self._scratch = home / "scratch"
+        self._log = str(home / "log")
+        self._kind = Sandbox
         self._selector = selectors.DefaultSelector()
         self._leases: set[_Lease] = set()
         self._wardens: set[_Warden] = set()
         self._pool: Pool[_Warden] = Pool()
         self._chores: set[int] = set()
-        self._preparing: dict[
-            int, str
-        ] = {}  # The chore that prepares a microVM, if any, and for which order.
+        self._preparing: dict[int, str] = {}  # The chore that prepares a microVM, and for which order.
         self._stopping = False
         self._used = time.monotonic()
         self._kept_house = -_HOUSEKEEPING
@@ -141,14 +144,14 @@ class Supervisor:
                 for each in [each for each in self._wardens if each.pid == found[0]]:
                     self._on_warden_exit(each, killed=found[1] != 0)
 
-    def _chore(self, work: Callable[[], object]) -> int | None:
+    def _chore(self, work: Callable[[], object], *keep: int) -> int | None:
         """Do slow work in a child, and return its pid."""
 
         def main() -> None:
             work()
 
         with suppress(OSError):
-            self._chores.add(pid := linux.fork("sandbox-chore", main, [self._lock]))
+            self._chores.add(pid := linux.fork("sandbox-chore", main, [*self._inherited, *keep]))
             return pid
         return None
 
@@ -172,14 +175,16 @@ class Supervisor:
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
-        pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if uid != os.geteuid():
+        if peer_of(connection)[1] != os.geteuid():
             return connection.close()
-        lease = _Lease(Link(connection), self._home / "scratch" / uuid.uuid4().hex[:16], None)
+        self._admit(connection)
+
+    def _admit(self, connection: socket.socket) -> None:
+        lease = _Lease(Link(connection), self._scratch / uuid.uuid4().hex[:16], None)
         self._leases.add(lease)
         self._listen_to(lease.link, partial(self._on_client, lease), partial(self._close, lease))
-        with suppress(OSError):
-            lease.owner = os.pidfd_open(pid)
+        with suppress(OSError):  # A client in another pid namespace has no pid here.
+            lease.owner = os.pidfd_open(peer_of(connection)[0])
             self._selector.register(lease.owner, selectors.EVENT_READ, partial(self._close, lease))
 
     def _on_client(self, lease: _Lease, request: Message) -> None:
@@ -246,9 +251,9 @@ class Supervisor:
         ours, theirs = Link.pair()
         folder = self._home / "sandboxes" / uuid.uuid4().hex[:16]
         wanted = Order(**json.loads(order) | ({"isolation": isolation} if isolation else {}))
-        main = partial(warden.run, theirs, wanted, self._state, folder, pooled)
+        main = partial(warden.run, theirs, wanted, self._state, folder, pooled, self._kind)
         try:
-            pid = linux.fork("sandbox-warden", main, [theirs.fileno(), self._lock])
+            pid = linux.fork("sandbox-warden", main, [theirs.fileno(), *self._inherited])
         except OSError:
             ours.close()
             raise
@@ -288,10 +293,12 @@ class Supervisor:
             self._pool.want(each.order, policy["pool_size"], time.monotonic())
             each.lease.isolation = message["isolation"]
             if message["provisional"] and not self._preparing and not self._stopping:
-                work = partial(prepare_microvm, Order(**json.loads(each.order)), self._state)
+                work = partial(self._prepare_microvm, Order(**json.loads(each.order)))
                 self._preparing = {pid: each.order} if (pid := self._chore(work)) else {}
             self._conclude(each.lease, message)
-            self._keep_house(policy["audit_retention"])
+            if (now := time.monotonic()) - self._kept_house > _HOUSEKEEPING:
+                self._kept_house = now
+                self._chore(partial(self._keep_house, policy["audit_retention"]))
         elif event != "started":
             self._pool.remove(each)
             each.deadline = each.deadline or time.monotonic() + _RELEASE_PATIENCE
@@ -317,18 +324,19 @@ class Supervisor:
         self._hang_up(each.link)
         self._wardens.discard(each)
         if killed:
-            self._chore(partial(leftovers.after_warden, self._state, each.folder, each.kernel_id))
-        text = f"The sandbox's warden died. Its last words, if any, are in {self._home / 'log'}."
+            self._chore(partial(self._after_warden, each))
+        text = f"The sandbox's warden died. Its last words, if any, are in {self._log}."
         self._on_warden(each, {"event": "failed", "text": text})
 
+    # Chores, each in a process of its own
+
+    def _prepare_microvm(self, order: Order) -> None:
+        prepare_microvm(order, self._state)
+
+    def _after_warden(self, each: _Warden) -> None:
+        leftovers.after_warden(self._state, each.folder, each.kernel_id)
+
     def _keep_house(self, retention: float | None) -> None:
-        if (now := time.monotonic()) - self._kept_house > _HOUSEKEEPING:
-            self._kept_house = now
-            state = self._state
-            self._chore(
-                lambda: (
-                    leftovers.collect(state),
-                    leftovers.expire(state, retention),
-                    snapshots.collect(state),
-                )
-            )
+        leftovers.collect(self._state)
+        leftovers.expire(self._state, retention)
+        snapshots.collect(self._state)

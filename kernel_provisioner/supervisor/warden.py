@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import linux
-from ..backends import choice, obstacles
+from ..backends import choice
 from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
 from ..link import Link, LinkClosed, Message
@@ -37,7 +37,9 @@ class _Dismissed(BaseException):
     """The warden was told to go before its sandbox was up. That says nothing against the snapshot."""
 
 
-def run(supervisor: Link, order: Order, state: Path, folder: Path, background: bool) -> None:
+def run(
+    supervisor: Link, order: Order, state: Path, folder: Path, background: bool, kind: type[Sandbox] = Sandbox
+) -> None:
     """The warden's process."""
 
     def leave(*_: object) -> None:
@@ -54,7 +56,7 @@ def run(supervisor: Link, order: Order, state: Path, folder: Path, background: b
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         private_directory(folder)
-        sandbox = Sandbox(order, state, folder, cgroup)
+        sandbox = kind(order, state, folder, cgroup)
         cgroup.set_background(background)
         sandbox.launch()
         asyncio.run(_Warden(supervisor, sandbox, state, folder).run())
@@ -63,7 +65,7 @@ def run(supervisor: Link, order: Order, state: Path, folder: Path, background: b
             supervisor.send({"event": "failed", "text": "The supervisor has stopped."})
     except (SandboxError, OSError) as error:
         with suppress(LinkClosed):
-            supervisor.send({"event": "failed", "text": _explained(error, sandbox)})
+            supervisor.send({"event": "failed", "text": _explained(error, kind, sandbox)})
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if sandbox:
@@ -72,11 +74,11 @@ def run(supervisor: Link, order: Order, state: Path, folder: Path, background: b
         remove_tree(folder)
 
 
-def _explained(error: Exception, sandbox: Sandbox | None) -> str:
+def _explained(error: Exception, kind: type[Sandbox], sandbox: Sandbox | None) -> str:
     """A failure before any claim, with whatever on this machine is known to stand in the way."""
     if sandbox:
-        sandbox.snapshot.discard()
-    advice = obstacles.explain() or ["`jupyter sandbox doctor` checks this machine."]
+        sandbox.discard_snapshot()
+    advice = kind.obstacles() or ["`jupyter sandbox doctor` checks this machine."]
     return " ".join([str(error).strip(), *advice])
 
 
@@ -146,8 +148,7 @@ class _Warden:
             "event": "start",
             **sandbox.about(),
             "image": watch.policy.image,
-            "image_digest": sandbox.image.id if sandbox.image.root else None,
-            "python": sandbox.image.python if sandbox.image.root else sandbox.order.python,
+            **sandbox.origin(),
             "project": claim.project,
             "notebook": claim.notebook,
             "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.
@@ -280,18 +281,19 @@ class _Warden:
         else:
             text = ending.stop.text.partition(" The sandbox was destroyed")[0]
             if not self._resumed and not self._released.is_set():
-                text = _explained(SandboxError(f"{text} {sandbox.machine.diagnosis()}"), sandbox)
+                error = SandboxError(f"{text} {sandbox.machine.diagnosis()}")
+                text = _explained(error, type(sandbox), sandbox)
             text = ending.stop.text if ending.reason == "memory" else text
             self._supervisor.send({"event": "failed", "text": text, "claimed": self._claim is not None})
         if self._orphaned and self._claim:
-            remove_tree(Path(self._claim.scratch))
+            sandbox.remove_scratch(Path(self._claim.scratch))
 
     async def _stay(self, watch: Watch, ending: Ending) -> None:
         """Go on answering in the kernel's name: briefly, or after its lifetime until it is restarted."""
         expired = ending.reason == "lifetime"
         if expired or ending.reason == "killed":  # Code in scratch space could start by itself in the next.
             self._sandbox.reap(_REAP)
-            await asyncio.to_thread(remove_tree, Path(watch.claim.scratch))
+            await asyncio.to_thread(self._sandbox.remove_scratch, Path(watch.claim.scratch))
         waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]
         await asyncio.wait(waits, timeout=None if expired else _LINGER, return_when=asyncio.FIRST_COMPLETED)
         await watch.gate.close(_DRAIN)

@@ -116,13 +116,13 @@ def destroy(name: str) -> bool:
     return remove(folder for folder in folders if os.path.isdir(folder))
 
 
-def remove_stale() -> list[str]:
-    """Kill and remove this user's cgroups whose owner has died. Returns their names."""
+def remove_stale(uid: int | None = None) -> list[str]:
+    """Kill and remove this user's cgroups, or another's, whose owner has died. Returns their names."""
     removed = set()
     for home in _home_paths():
         for folder in home.glob(f"{_PREFIX}*"):
             with suppress(OSError):
-                if folder.stat().st_uid == os.geteuid() and _remove_if_stale(folder):
+                if folder.stat().st_uid == (uid or os.geteuid()) and _remove_if_stale(folder):
                     removed.add(folder.name.removeprefix(_PREFIX))
     return sorted(removed)
 

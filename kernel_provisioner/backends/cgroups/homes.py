@@ -13,7 +13,7 @@ CONTROLLERS = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
 ACCOUNTING = "cpuacct"
 
 # On v2, a cgroup that has processes cannot give controllers to its children. Its processes move here.
-_LEAF = "jupyter-sandbox.host"
+LEAF = "jupyter-sandbox.host"
 # Processes may fork while they are being moved there.
 _MOVE_ROUNDS = 20
 
@@ -44,7 +44,7 @@ def locate(mountinfo: str, membership: str) -> dict[str, Home]:
             # A container may see only part of a hierarchy, and ".." is a cgroup outside that part.
             if serves and own.is_relative_to(root) and ".." not in own.parts:
                 folder = Path(point, own.relative_to(root))
-                found[controller] = Home(folder.parent if folder.name == _LEAF else folder, version)
+                found[controller] = Home(folder.parent if folder.name == LEAF else folder, version)
     return found
 
 
@@ -117,13 +117,13 @@ def _vacate(home: Path) -> bool:
     whole_container = os.path.ismount(home) and not systemd_runs()
     if members(home) - {os.getpid()} and not whole_container:
         return False
-    (home / _LEAF).mkdir(exist_ok=True)
+    (home / LEAF).mkdir(exist_ok=True)
     for _ in range(_MOVE_ROUNDS):
         if not read(home / "cgroup.procs"):
             return True
         for pid in members(home):
             try:
-                write(home / _LEAF / "cgroup.procs", pid)
+                write(home / LEAF / "cgroup.procs", pid)
             except OSError as error:
                 if error.errno != errno.ESRCH:
                     raise

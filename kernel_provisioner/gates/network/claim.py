@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from ...policy.hosts import HostRule
+from ...policy.hosts import HostRule, parse_rule
 from . import secrets
 from .authority import Authority
 from .dialer import Dialer
@@ -30,6 +30,8 @@ class Claim:
         self._environ = {"HOME": message["home"], **message["environ"]}
         self._python = message["python"]
         self.rules = Rules(policy["allow_hosts"], policy["deny_hosts"], policy["inspect_hosts"])
+        if (granted := message.get("granted")) is not None:
+            self.rules.granted = [parse_rule(each, broad=True) for each in granted]
         self.secrets = secrets.load(policy, self._environ, message.get("shared", ()))
         self.trust = Trust(self._environ)
         self.dialer = Dialer(self.rules, self._environ, self.trust)

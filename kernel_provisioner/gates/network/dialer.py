@@ -115,8 +115,11 @@ class Dialer:
         login = base64.b64encode(f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode())
         headers = [(b"Proxy-Authorization", b"Basic " + login)] if url.username else []
         raw = None
+        if not isinstance(to.host, str):
+            self._rules.grant(to, to.host)
         try:
-            raw, _ = await _connect(await _resolve(at.host), at.port)
+            addresses = _permitted(await _resolve(at.host), lambda each: self._rules.grant(at, each, True))
+            raw, _ = await _connect(addresses, at.port)
             stream = await self._trust.connect(raw, at.host) if url.scheme == "https" else raw
             if not plain_http:
                 await _tunnel(stream, to, headers)

@@ -51,6 +51,8 @@ class Rules:
     def __init__(self, allow: Iterable[str] = (), deny: Iterable[str] = (), inspect: Iterable[str] = ()):
         self.allowed = [parse_rule(each, broad=True) for each in allow]
         self.pip: PipIndex | None = None  # What @pip stands for, while it is allowed.
+        # Under the machine's service, the administrator's ceiling. Nothing local is dialled beyond it.
+        self.granted: list[HostRule] | None = None
         self._denied = [parse_rule(each, broad=True) for each in deny]
         self._inspected = [parse_rule(each, broad=True) for each in inspect]
 
@@ -80,6 +82,7 @@ class Rules:
         self._refuse(self._denying(at))
         if address in _NAT64 and isinstance(to.host, str):
             return self.address(to, IPv4Address(int(address) & 0xFFFFFFFF))
+        self.grant(to, address)
         if to.host in (address, HOST_LOOPBACK) or not (kind := reserved_kind(address)):
             return None
         if any(not rule.narrowed for rule in self.allowing(at)):
@@ -87,6 +90,19 @@ class Rules:
         if self.pip and self.pip.may_reach(*to, kind):
             return None
         raise Denied(f"it resolves to {address}, which is {kind}", remedy=at.remedy)
+
+    def grant(self, to: Destination, address: Address, proxy: bool = False) -> None:
+        """Judge an address that is about to be dialled, for a rule, for pip's settings or as a proxy."""
+        if self.granted is None or not (kind := reserved_kind(address)):
+            return
+        names: list[Host] = [address, *([HOST_LOOPBACK] if str(address) in ("127.0.0.1", "::1") else [])]
+        if to.host in names and self.allowing(to) and not proxy:  # Each rule is within the ceiling.
+            return
+        at = Destination(address, to.port)
+        whole = [rule for rule in self.granted if not rule.narrowed and rule.has_port(to.port)]
+        if not any(rule.opens(name) for rule in whole for name in names):
+            what = f"the proxy {at}" if proxy else str(at)
+            raise Denied(f"{what} is {kind}, which needs the administrator's grant")
 
     def request(self, to: Destination, at: Address | None, method: str, path: str, carries: str = "") -> str:
         """``carries`` names what the request has beyond its method and path, such as a GET's body."""
