@@ -1,5 +1,6 @@
 """The routes of a server that runs no sandbox itself: one behind a gateway, or on another system."""
 
+from typing import Any
 from urllib.parse import urlsplit
 
 from jupyter_core.utils import ensure_async
@@ -21,7 +22,9 @@ class Standing(Route):
             return {"kind": "unknown"}
         if not (gateway := _gateway()):
             return {"kind": "plain"}
-        name = self.kernel_manager.get_kernel(kernel_id).kernel_name
+        # The gateway's own word. The manager's `kernel_name` stays at its default.
+        remote: Any = self.kernel_manager.get_kernel(kernel_id)
+        name = (remote.kernel or {}).get("name")
         specs = await ensure_async(self.kernel_spec_manager.get_all_specs())
         metadata = specs.get(name, {}).get("spec", {}).get("metadata", {})
         listed = metadata.get("kernel_provisioner", {}).get("provisioner_name") == "sandbox-provisioner"
