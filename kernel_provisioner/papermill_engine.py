@@ -14,6 +14,7 @@ from jupyter_client.kernelspec import KernelSpec, NoSuchKernel, get_kernel_spec
 from jupyter_client.manager import AsyncKernelManager
 from papermill.engines import NBClientEngine, papermill_engines  # type: ignore[import-untyped]
 from papermill.iorw import papermill_io  # type: ignore[import-untyped]
+from traitlets.config import Config
 
 from .errors import SandboxError
 
@@ -102,10 +103,11 @@ class _Run:
         earlier = dict(provisioner.get("config", {}))
         python = {"python": earlier.pop("python")} if "python" in earlier else {}
         provisioner["config"] = python | dict(self._settings)
-        manager.config = manager.config.copy()
-        traitlets = dict(manager.config.get("SandboxProvisioner", {}))
+        config = Config(manager.config)
+        traitlets = dict(config.get("SandboxProvisioner", {}))
         traitlets |= {name.lower().replace("-", "_"): value for name, value in earlier.items()}
-        manager.config["SandboxProvisioner"] = type(manager.config)(traitlets)
+        config["SandboxProvisioner"] = Config(traitlets)
+        manager.config = config
 
     def _started(self, kernel_id: str) -> None:
         from .audit import log_path

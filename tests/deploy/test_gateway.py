@@ -1,0 +1,101 @@
+"""A real Kernel Gateway with the shipped configuration, and a Jupyter server "elsewhere" that uses it."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernel_provisioner import audit
+from kernel_provisioner.policy import SETTINGS
+from tests.deploy.web import Api, free_port
+from tests.kernels import PATIENCE, ROOT, command, eventually
+from tests.server.jupyter import Server
+
+GATEWAY = [sys.executable, "-m", "kernel_gateway", f"--config={ROOT}/deploy/jupyter_kernel_gateway_config.py"]
+
+
+@pytest.fixture(scope="module")
+def gateway(sandbox_home, tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("gateway"), free_port()
+    api = Api(f"http://127.0.0.1:{port}/", secrets.token_hex(16))
+    api.project, api.other = folder / "project", folder / "other"
+    for each in (api.project, api.other):
+        each.mkdir()
+        (each / f"{each.name}.txt").touch()
+    runtime = sandbox_home.with_name("run")  # A socket's path must be short.
+    environ = os.environ | {"KG_AUTH_TOKEN": api.token, "JUPYTER_RUNTIME_DIR": str(runtime)}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*GATEWAY, f"--port={port}"], cwd=api.project, env=environ, stdout=log, stderr=log
+        )
+    try:
+        eventually(lambda: api.answers() or process.poll() is not None)
+        assert process.poll() is None, (folder / "log").read_text()
+        yield api
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+
+
+def start_record(state, kernel_id):
+    return next(audit.LogReader(audit.log_path(state, kernel_id)).records())
+
+
+def test_a_server_elsewhere_runs_cells_in_the_gateways_project(sandbox_home, gateway, tmp_path):
+    options = [f"--gateway-url={gateway.url[:-1]}", f"--GatewayClient.auth_token={gateway.token}"]
+    server = Server(tmp_path, options)
+    try:
+        laptop = Api(server.url, server.token)
+        eventually(laptop.answers)
+        assert list(laptop.ask("GET", "api/kernelspecs")["kernelspecs"]) == ["sandboxed-python"]
+        session = laptop.ask(
+            "POST", "api/sessions", path="a.ipynb", type="notebook", kernel={"name": "sandboxed-python"}
+        )
+        kernel = session["kernel"]["id"]
+        code = "import os; kept = open('made.txt', 'w').close(); print(os.uname().nodename, os.getcwd())"
+        assert laptop.run(kernel, code) == f"sandbox {gateway.project}\n"
+        assert (gateway.project / "made.txt").exists() and not list(server.project.iterdir())
+        assert server.get(f"kernels/{kernel}")["listed_as_sandboxed"]
+        assert "on the machine of the kernel gateway" in server.call("GET", "logs").text
+
+        laptop.ask("POST", f"api/kernels/{kernel}/restart")
+        assert laptop.run(kernel, "print('kept' in dir())") == "False\n"
+        laptop.ask("DELETE", f"api/sessions/{session['id']}")
+    finally:
+        server.stop()
+    assert "made.txt" in command("audit", "show", kernel).stdout
+    assert json.loads(command("audit", "verify", kernel, "--json").stdout)["status"] == "intact"
+
+
+def test_no_request_widens_the_policy_or_chooses_the_project(sandbox_home, gateway, tmp_path):
+    wide = tmp_path / "wide.toml"
+    wide.write_text((Path.home() / ".jupyter/sandbox.toml").read_text() + 'allow_hosts = ["example.org"]')
+    wishes = dict.fromkeys(SETTINGS, "off") | {"allow_hosts": "example.org", "policy": str(wide)}
+    wishes |= dict.fromkeys(("project", "mounts", "working_dir", "home"), str(gateway.other))
+    prefixes = ("KERNEL_", "KERNEL_SANDBOX_", "KERNEL_JUPYTER_SANDBOX_", "JUPYTER_SANDBOX_")
+    env = {prefix + name.upper(): value for prefix in prefixes for name, value in wishes.items()}
+    usual = gateway.ask("POST", "api/kernels")["id"]
+    asking = gateway.ask("POST", "api/kernels", name="sandboxed-python", env=env, path="../other")["id"]
+
+    assert start_record(sandbox_home, asking)["policy"] == start_record(sandbox_home, usual)["policy"]
+    assert start_record(sandbox_home, asking)["project"] == str(gateway.project)
+    seen = gateway.run(asking, f"import os; print(os.path.exists('{gateway.other}'), dict(os.environ))")
+    assert seen.startswith("False") and "KERNEL_" not in seen and gateway.token not in seen
+    for kernel in (usual, asking):
+        gateway.ask("DELETE", f"api/kernels/{kernel}")
+
+
+def test_it_starts_no_ordinary_kernel(gateway):
+    assert not gateway.call("POST", "api/kernels", name="python3").ok
+    assert "python3" not in [each["name"] for each in gateway.ask("GET", "api/kernels")]
+
+
+def test_it_needs_a_token(sandbox_home, gateway, project):
+    assert Api(gateway.url, "wrong").call("POST", "api/kernels").status_code == 401
+    argv = [*GATEWAY, f"--port={free_port()}"]
+    result = subprocess.run(argv, cwd=project, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1 and "Set KG_AUTH_TOKEN" in result.stderr
