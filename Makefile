@@ -58,8 +58,17 @@ lint: install lint-panel
 		--requirements requirements-deploy.txt
 	touch $@
 
+PROXY := build/proxy/node_modules/.bin/configurable-http-proxy
+API_SERVER := build/kubernetes/bin/kube-apiserver
+
+$(PROXY):
+	npm install --loglevel error --no-audit --prefix build/proxy configurable-http-proxy@5.3.0
+
+$(API_SERVER):
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/kubernetes --channel conda-forge kubernetes-server=1.34 etcd
+
 .PHONY: test-deploy
-test-deploy: .venv/deploy panel build/state/runtimes
+test-deploy: .venv/deploy panel build/state/runtimes $(PROXY) $(API_SERVER)
 	.ci/install-packages tests browser docker
 	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
 
