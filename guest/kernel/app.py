@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import clones, plots, preload
+from . import clones, plots, preload, streams
 
 
 def main(descriptor: int) -> None:
@@ -44,7 +44,7 @@ def main(descriptor: int) -> None:
         os._exit(1)
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
     loop.add_handler(descriptor, on_request, loop.READ)
-    loop.add_callback(lambda: answer({"files": preload.loaded_files()}))
+    loop.add_callback(lambda: answer({"files": kernel.loaded_files()}))
     kernel.app.start()
 
 
@@ -58,6 +58,12 @@ def _rehearse(shell: Any) -> None:
     except IndexError:
         shell.InteractiveTB.structured_traceback(*sys.exc_info())
     shell.display_formatter.format({"a": [1.0]})
+
+
+def _rehearse_cell(shell: Any) -> None:
+    """After a restore each page is slow to touch once. A sandbox in the pool has the time for that."""
+    shell.run_cell("1 + 1", silent=True)
+    shell.display_formatter.format(2)
 
 
 class _Kernel:
@@ -93,15 +99,23 @@ class _Kernel:
             copy = getattr(stream, "_original_stdstream_copy", None)
             if copy is not None:
                 os.dup2(null, copy, inheritable=False)
+            streams.quicken(stream)
         os.close(null)
         _rehearse(self.app.shell)
-        self._warm = preload.Warm(config["preload"])
-        gc.collect()
-        clones.find_generators()
+        self._shelf = preload.Shelf(self._layer, folder)
+        self._shelf.watchers.append(clones.reseed_modules)
+        with clones.finding_generators():
+            if config["preload"]:
+                self._shelf.fill(config["preload"])
+        self._names = self._shelf.names()
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
+
+    def loaded_files(self) -> list[str]:
+        return preload.files_of([*sys.modules.values(), *self._shelf.modules.values()])
 
     def resume(self) -> dict[str, Any]:
         clones.reseed(self.app)
+        _rehearse_cell(self.app.shell)
         return {}
 
     def claim(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -114,6 +128,7 @@ class _Kernel:
         importlib.invalidate_caches()
         if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") == "interactive":
             plots.install()
+            self._shelf.watchers.append(plots.adapt)
         shell = self.app.shell
         shell.starting_dir = request["cwd"]
         history = shell.history_manager.dir_hist
@@ -123,4 +138,4 @@ class _Kernel:
         installed = [name for name in os.listdir(self._layer) if name not in self._added]
         # A .pth file acts as Python starts: an editable install from before the restart, say.
         hooks = [name for name in installed if name.endswith(".pth")]
-        return {"shadowed": hooks + self._warm.shadowed(installed, os.listdir("."))}
+        return {"shadowed": hooks + sorted({name.partition(".")[0] for name in installed} & self._names)}

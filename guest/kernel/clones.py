@@ -7,14 +7,47 @@ import os
 import random
 import sys
 import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+_CHOSEN = 1 << 64  # A seed below this is taken to be an author's. The system's have 128 bits.
+
 _generators: list[random.Random] = []
+_bit_generators: list[Any] = []
 
 
-def find_generators() -> None:
-    """Before the snapshot: note each generator that a module has made, such as the one behind tempfile."""
-    _generators[:] = [each for each in gc.get_objects() if type(each) is random.Random]
+@contextmanager
+def finding_generators() -> Iterator[None]:
+    """Around the preloading: then note each generator that a module has made, such as tempfile's.
+
+    One that was given a seed is meant to repeat itself, and is left alone.
+    """
+    seeds: dict[int, object] = {}
+    kind: Any = random.Random
+    original = kind.seed
+
+    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seeds[id(self)] = a
+        original(self, a, version)
+
+    kind.seed = seed
+    try:
+        yield
+    finally:
+        kind.seed = original
+    gc.collect()
+    for each in gc.get_objects():
+        if type(each) is random.Random and not _is_chosen(seeds.get(id(each))):
+            _generators.append(each)
+        elif str(getattr(type(each), "__module__", "")).startswith("numpy.random._"):
+            sequence = getattr(each, "_seed_seq", None)
+            if sequence is not None and not _is_chosen(getattr(sequence, "entropy", 0)):
+                _bit_generators.append(each)
+
+
+def _is_chosen(seed: object) -> bool:
+    return seed < _CHOSEN if isinstance(seed, int) else isinstance(seed, (str, list, tuple))
 
 
 def reseed(app: Any) -> None:
@@ -22,19 +55,21 @@ def reseed(app: Any) -> None:
     random.seed()
     for generator in _generators:
         generator.seed()
-    modules = sys.modules
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed()
-    if "torch" in modules:
-        modules["torch"].seed()
-    if "multiprocessing.process" in modules:
-        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
-    _reseed_openssl()
+    reseed_modules(sys.modules)
     app.session.session = str(uuid.uuid4())
     app.kernel.ident = str(uuid.uuid4())
 
 
-def _reseed_openssl() -> None:
-    if "_ssl" in sys.modules:
+def reseed_modules(modules: Mapping[str, Any]) -> None:
+    """Also called for preloaded modules, as a cell first imports them."""
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+        for each in _bit_generators:
+            each.__init__()
+    if "torch" in modules:
+        modules["torch"].seed()
+    if "multiprocessing.process" in modules:
+        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+    if "_ssl" in modules:
         seed = os.urandom(48)
-        sys.modules["_ssl"].RAND_add(seed, len(seed))
+        modules["_ssl"].RAND_add(seed, len(seed))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from collections.abc import Container
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable
 
@@ -98,9 +99,13 @@ class _Finder:
         return spec
 
 
-def install() -> None:
-    """Adapt the libraries that were preloaded now, and the others as they are imported."""
+def adapt(loaded: Container[str]) -> None:
     for name in _ADAPTERS:
-        if name in sys.modules:
+        if name in loaded:
             _adapt(name)
+
+
+def install() -> None:
+    """Adapt the libraries that are loaded now, and the others as they are imported."""
+    adapt(sys.modules)
     sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,38 @@
+"""Spares sys.stdout and sys.stderr the system calls that they can do without, which are slow under gVisor."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any
+
+
+def quicken(stream: Any) -> None:
+    _skip_empty_flushes(stream)
+    # ipykernel asks for its process id at each write, to learn whether it has been forked.
+    stream._is_master_process = lambda: True
+    os.register_at_fork(after_in_child=lambda: vars(stream).pop("_is_master_process", None))
+
+
+def _skip_empty_flushes(stream: Any) -> None:
+    """ipykernel flushes both streams several times for each request, and each time waits for another thread.
+
+    At a shutdown it could wait ten seconds for a thread that has just ended.
+    """
+    real_write, real_flush = stream.write, stream.flush
+    turns = itertools.count(1)
+    written = flushed = 0
+
+    def write(text: str) -> Any:
+        nonlocal written
+        count = real_write(text)
+        written = next(turns)
+        return count
+
+    def flush() -> None:
+        nonlocal flushed
+        if (latest := written) != flushed:
+            real_flush()
+            flushed = latest
+
+    stream.write, stream.flush = write, flush
