@@ -1,0 +1,111 @@
+"""The pool, on real sandboxes. A sandbox is known by its warden's process id."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import nbformat
+import psutil
+import pytest
+
+from kernel_provisioner.supervisor import client
+from tests.kernels import PATIENCE, command, eventually, kernel_spec
+
+pytestmark = pytest.mark.usefixtures("own_pool")
+
+
+@pytest.fixture
+def own_pool(sandbox_home):
+    """Each test ends with its pool full, so that no refill comes after this has emptied it."""
+    assert not waiting()
+    yield
+    for pid in waiting():
+        os.kill(pid, signal.SIGTERM)
+    eventually(lambda: not waiting())
+
+
+def waiting():
+    return {each["pid"] for each in client.sandboxes() if each["state"] == "pooled"}
+
+
+def full(size=1):
+    return eventually(lambda: len(pids := waiting()) == size and pids)
+
+
+def warden(kernel):
+    return client.request({"op": "status", "id": kernel.id})["pid"]
+
+
+def test_a_pooled_sandbox_is_its_claimant_s_alone(start, project, tmp_path):
+    (project / "first.txt").touch()
+    first = start(pool_size=1, env=["WHO=first"])
+    first.value("left = open('/tmp/left', 'w').close()")
+    (pooled,) = full()
+    listed = [json.loads(line) for line in command("ps", "--json", "--pool").stdout.splitlines()]
+    assert [(each["id"], each["project"]) for each in listed if each["pid"] == pooled] == [(None, None)]
+    used = warden(first)
+    first.stop()
+    eventually(lambda: not psutil.pid_exists(used))
+
+    (other := tmp_path / "other").mkdir()
+    (other / "second.txt").touch()
+    second = start(other, pool_size=1, project_mode="ro", cell_timeout=2)
+    assert warden(second) == pooled
+    assert second.value("import os\nos.getcwd(), os.listdir()") == (str(other), ["second.txt"])
+    traces = f"'left' in dir(), 'WHO' in os.environ, *map(os.path.exists, ['/tmp/left', {str(project)!r}])"
+    assert second.value(traces) == (False,) * 4
+    assert second.run("open('new', 'w')").error in ("OSError", "PermissionError")
+    assert second.run("while True: pass").error == "CellTimeout"
+    assert second.records("sandbox")[0]["project"] == str(other)
+
+    (refill,) = full()
+    second.restart()
+    assert warden(second) == refill and refill not in (used, pooled)
+    assert second.value("'os' in dir()") is False
+    full()
+
+
+def test_a_pooled_warden_that_died_is_passed_over(start):
+    start(pool_size=1)
+    (pooled,) = full()
+    os.kill(pooled, signal.SIGKILL)
+    kernel = start(pool_size=1)
+    assert kernel.value("1 + 1") == 2 and warden(kernel) != pooled
+    full()
+
+
+def test_a_burst_larger_than_the_pool_all_starts(start):
+    start(pool_size=1)
+    pooled = full()
+    with ThreadPoolExecutor() as threads:
+        kernels = list(threads.map(lambda _: start(pool_size=1), range(3)))
+    assert [each.value("1 + 1") for each in kernels] == [2] * 3
+    assert pooled < (wardens := set(map(warden, kernels))) and len(wardens) == 3
+    full()
+
+
+@pytest.mark.slow
+def test_one_papermill_run_leaves_a_sandbox_for_the_next(project, tmp_path):
+    (tmp_path / "kernels/pooled").mkdir(parents=True)
+    (tmp_path / "kernels/pooled/kernel.json").write_text(json.dumps(kernel_spec(pool_size=1)))
+    cell = "import os, time\nopen('running', 'w').close()\nwhile os.path.exists('running'): time.sleep(0.1)"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
+    nbformat.write(notebook, project / "in.ipynb")
+
+    def run():
+        argv = [sys.executable, "-m", "papermill", "-k", "pooled", "-l", "python", "in.ipynb", "out.ipynb"]
+        with subprocess.Popen(
+            argv, cwd=project, env={**os.environ, "JUPYTER_PATH": str(tmp_path)}
+        ) as process:
+            eventually(lambda: (project / "running").exists() or process.poll() is not None, 2 * PATIENCE)
+            pid = client.request({"op": "status", "id": "last"})["pid"]
+            (project / "running").unlink()
+        assert process.returncode == 0
+        return pid
+
+    run()
+    assert full() == {run()}
+    full()
