@@ -5,16 +5,30 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from . import serving
-from .audit import AuditLog, log_path
+from .audit import AuditLog, Filter, LogReader, log_path
 from .audit.store import is_live
 from .errors import SandboxError
 from .gates.files import undo
+from .gates.files.undo import journal
 from .state import checked_name
 from .supervisor import client
 
 
 def store_of(state: Path, kernel_id: str) -> Path:
-    return state / "undo" / checked_name(kernel_id)
+    """A kernel's store. One that is missing must not pass for that of a kernel which changed nothing."""
+    store = state / "undo" / checked_name(kernel_id)
+    if not journal.exists(store) and _changed_the_project(state, kernel_id):
+        raise SandboxError(
+            f"This kernel changed the project, but its undo store {store} was removed or could not be "
+            f"written. `jupyter sandbox audit show {kernel_id} --type file` lists the changes."
+        )
+    return store
+
+
+def _changed_the_project(state: Path, kernel_id: str) -> bool:
+    wanted = Filter(("file",), verdict="allowed", text="project")
+    records = LogReader(log_path(state, kernel_id)).records(where=wanted)
+    return any(record.get("area") == "project" for record in records)
 
 
 def take_back(

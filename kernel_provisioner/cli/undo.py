@@ -27,7 +27,8 @@ def _store(wanted: str) -> Path:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show a name.
     state = state_home()
-    return store_of(state, resolve_id(state, wanted))
+    with _inert_errors():
+        return store_of(state, resolve_id(state, wanted))
 
 
 @contextmanager

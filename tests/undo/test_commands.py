@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
@@ -104,6 +105,22 @@ def test_what_cannot_be_restored_is_said_and_is_a_failure(guest):
         guest.remove("big")
     assert "cannot be restored: its contents were not kept" in run("diff", "last")
     assert "Could not take back 1 change." in run("undo", "last", status=1)
+
+
+@pytest.mark.parametrize("command", ["diff", "undo"])
+def test_a_store_that_is_missing_or_blocked_is_not_taken_for_no_changes(guest, tmp_path, command):
+    def log(area):
+        with closing(AuditLog.open(tmp_path / "state", "abc123", max_size=None)) as log:
+            log.append(
+                "file", {"op": "delete", "path": "project", "area": area, "verdict": "allowed"}, cell=3
+            )
+
+    log("scratch")
+    run(command, "last")
+    log("project")
+    assert "was removed or could not be written" in run(command, "last", status=1)
+    (tmp_path / "state/undo").write_text("in the way")
+    assert "cannot be opened" in run(command, "last", status=1)
 
 
 def test_guest_text_is_inert(guest):

@@ -47,6 +47,10 @@ class Keeper:
         if self._recorder:
             self._recorder.settle()
 
+    def settle_if_due(self) -> None:
+        if self._recorder:
+            self._recorder.settle_if_due()
+
     def close(self) -> None:
         if self._recorder:
             self._recorder.close()

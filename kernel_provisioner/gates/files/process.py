@@ -64,6 +64,7 @@ class _Gate:
                     self._attend(is_watch=fd == watch)
                 if fd != watch:
                     quiet_at, has_chores = time.monotonic() + _QUIET, True
+            self._keeper.settle_if_due()
             if has_chores and time.monotonic() >= quiet_at and not self._closed:
                 pause = self._do_chores()
                 quiet_at, has_chores = time.monotonic() + (pause or 0), pause is not None

@@ -67,7 +67,7 @@ class History:
         self.steps: list[PastStep] = []
         self.spans: dict[str, list[Span]] = {}
         self.keepings: dict[Inode, list[Keeping]] = {}
-        if not (store / "journal").exists():
+        if not journal.exists(store):
             return
         for record, position in journal.read(store):
             try:

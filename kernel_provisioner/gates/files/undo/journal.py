@@ -41,6 +41,17 @@ def encoded(records: Iterable[Record]) -> bytes:
     return "".join([_encode(record) + "\n" for record in records]).encode()
 
 
+def exists(store: Path) -> bool:
+    """Whether anything was ever recorded. Raises if there is no telling."""
+    try:
+        (store / "journal").stat()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise SandboxError(f"The undo store {store} cannot be opened: {error.strerror}.") from None
+    return True
+
+
 def read(store: Path, start: int = 0) -> Iterator[tuple[list[Any], int]]:
     """Each whole record from the offset ``start`` on, with the offset of its end."""
     path = store / "journal"

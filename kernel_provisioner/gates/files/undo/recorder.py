@@ -49,6 +49,12 @@ class Recorder:
         """Whether ``settle`` has anything to do."""
         return bool(self._step and self._step.unsettled)
 
+    def settle_if_due(self) -> None:
+        """Call between requests: a guest that keeps reading never goes quiet."""
+        if self.unsettled and time.monotonic() >= self._due:
+            self._due = time.monotonic() + SETTLE_EVERY
+            self.settle()
+
     def settle(self) -> None:
         """Call when the guest has gone quiet: whatever happens to its files after this is not its doing."""
         if self._missed:

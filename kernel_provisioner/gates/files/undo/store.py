@@ -8,7 +8,7 @@ from pathlib import Path
 from ....errors import SandboxError
 from .comparison import Comparer, Comparison
 from .history import History, PastStep
-from .journal import Journal
+from .journal import Journal, exists
 from .listing import Change, listed
 from .originals import Originals
 from .plan import Problem, complete
@@ -84,7 +84,7 @@ def redo(store: Path, force: bool = False) -> Result:
 
 def _go_back(store: Path, kind: str, choose: Callable[[History], list[PastStep]], force: bool) -> Result:
     with ExitStack() as stack:
-        if not (store / "journal").exists():
+        if not exists(store):
             choose(History(store))
             return Result()
         stack.callback((journal := Journal(store)).close)
