@@ -138,7 +138,7 @@ class Gate:
             }
 
         shares = [
-            share("project", self.project, "project", writable, self.project),
+            share("project", self.project, "project", writable, "/project"),
             share("tmp", self.scratch, "scratch", True, "/tmp"),
             *(share(f"mount{index}", path, "mount", False, path) for index, path in enumerate(mounts)),
         ]

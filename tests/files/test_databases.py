@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -39,3 +39,11 @@ def test_one_that_opened_it_while_it_was_empty_is_refused_too(new_gate):
         first.shell(WRITE.format("create table t(x)"))
         refused(early.write, b"x")
         refused(open, second.inside / "db-journal", "w")
+
+
+def test_hundreds_of_databases_can_be_held_as_gvisor_holds_closed_files(gate, project):
+    with ExitStack() as stack:
+        for number in range(300):
+            (project / str(number)).write_bytes(b"SQLite format 3\0".ljust(512))
+            stack.enter_context((gate.inside / str(number)).open("r+b"))
+    assert not gate.records(verdict="denied")

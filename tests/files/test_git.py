@@ -90,6 +90,30 @@ def test_a_bare_repository_and_what_the_config_names_are_protected(repository, n
     gate.shell("echo x > app/config; echo x > app/hooks/x; git push -q store HEAD")
 
 
+@pytest.mark.parametrize("layout", ["worktree", "subfolder", "global", "included"])
+def test_hooks_are_protected_wherever_git_is_told_of_them(new_gate, project, tmp_path, monkeypatch, layout):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    top = {"worktree": tmp_path / "main", "subfolder": tmp_path}.get(layout, project)
+    plant(top, {"file": ""})
+    for command in ("init", "add file", "commit -m one"):
+        on_host(top, *command.split())
+    if layout == "worktree":
+        on_host(top, "worktree", "add", project)
+    plant(tmp_path, {"home/more": "[core]\nhooksPath = hooks\n", "project/hooks/a": ""})
+    if layout == "included":
+        on_host(top, "config", "include.path", "~/more")
+    elif layout == "global":
+        (tmp_path / "home/more").rename(tmp_path / "home/.gitconfig")
+    else:
+        on_host(top, "config", "core.hooksPath", "hooks" if layout == "worktree" else "project/hooks")
+    (top / ".git/hooks/pre-push").symlink_to(project / "check")
+    (project / "check").write_text("exec pre-commit hook-impl")
+    gate = new_gate().mount().claim()
+    for path in ["hooks/post-commit", "check"] + [".pre-commit-config.yaml"] * (layout != "subfolder"):
+        refused(open, gate.inside / path, "w")
+    (gate.inside / "other").touch()
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -96,6 +96,33 @@ def test_what_a_protected_or_hidden_link_leads_to_shares_its_rule(new_gate, proj
     refused(os.symlink, "staged", gate.inside / "later")
 
 
+def test_the_guest_cannot_overfill_the_index(new_gate, project, monkeypatch):
+    monkeypatch.setattr(links, "_MAX_INDEXED", 20)
+    gate = new_gate().mount().claim()
+    plant(gate.inside, {"deep/er/file": ""})
+    (gate.inside / "down").symlink_to("deep/er")
+    with pytest.raises(PermissionError):
+        for number in range(20):
+            (gate.inside / f"filler{number}").symlink_to("x")
+    for name in os.listdir(project):
+        if name != "deep":
+            (gate.inside / name).unlink()
+    for number in range(30):
+        (gate.inside / f"passing{number}").symlink_to("x")
+        (gate.inside / f"passing{number}").unlink()
+
+
+def test_no_link_goes_while_some_are_unknown(new_gate, project, monkeypatch):
+    monkeypatch.setattr(links, "_MAX_INDEXED", 2)
+    plant(project, {"deep/er/file": "", "plain": ""})
+    (project / "down").symlink_to("deep/er")
+    (project / "deep/last").symlink_to("../down/../../x")
+    gate = new_gate().mount().claim()
+    refused(os.unlink, gate.inside / "down")
+    refused(os.rename, gate.inside / "plain", gate.inside / "down")
+    (gate.inside / "deep/er").rename(gate.inside / "deep/est")
+
+
 def test_following_gives_up_on_a_loop_and_on_an_endless_way():
     assert links.follow("/p", "a", "a", {"a": "a"}.get)[0] is None
     assert links.follow("/p", "a", "b/../" * 800, {}.get)[0].startswith("/")

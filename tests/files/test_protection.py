@@ -207,3 +207,37 @@ def test_the_hosts_environment_is_in_sight_even_if_it_is_called_env(new_gate, pr
 def test_the_manual_lists_every_built_in_pattern():
     manual = (ROOT / "docs/project.md").read_text()
     assert [each for each in PROTECTED + HIDDEN if f"`{each.lstrip('!')}`" not in manual] == []
+
+
+def test_a_folder_with_a_lifted_name_lifts_no_rule_for_what_it_holds(new_gate, project):
+    gate = new_gate().mount().claim(protect=["!*.ipynb", "!/vendor/**"])
+    gate.shell("git init -q x.ipynb; git init -q vendor/lib; touch vendor/lib/.envrc vendor/lib/.git/hooks/x")
+    for path in (".envrc", "jupyter-sandbox.toml", ".git/hooks/post-commit"):
+        refused(open, gate.inside / "x.ipynb" / path, "w")
+    assert gate.shell("git -C x.ipynb config core.fsmonitor program", check=False).returncode
+    assert gate.shell("git init --bare y.ipynb/store", check=False).returncode
+    refused(os.symlink, "..", gate.inside / "x.ipynb/.git/modules")
+    refused(os.symlink, "..", gate.inside / "x.ipynb/.git/z.ipynb")
+
+
+def test_a_folder_can_be_moved_and_removed_after_jupyter_has_shown_a_file_in_it(new_gate, project):
+    plant(project, {"out/a.csv": "", "out/.ipynb_checkpoints/a-checkpoint.csv": ""})
+    plant(project, {".ipynb_checkpoints/a-checkpoint.ipynb": ""})
+    gate = new_gate().mount().claim()
+    for name in ("a-checkpoint.csv", "new-checkpoint.toml"):
+        refused(open, gate.inside / "out/.ipynb_checkpoints" / name, "w")
+    refused(os.unlink, gate.inside / ".ipynb_checkpoints/a-checkpoint.ipynb")
+    plant(gate.inside, {"staged/x": ""})
+    refused(os.rename, gate.inside / "staged", gate.inside / "out/.ipynb_checkpoints/staged")
+    gate.shell("mv out old; rm -r old staged")
+    assert os.listdir(project) == [".ipynb_checkpoints"]
+
+
+def test_no_folder_can_be_closed_to_the_next_kernels_survey(gate, project):
+    plant(project, {"tools/env/pyvenv.cfg": ""})
+    for mode in (0, 0o300, 0o600):
+        refused(os.chmod, gate.inside / "tools", mode)
+        refused(os.chmod, gate.inside, mode)
+        refused(os.mkdir, gate.inside / "new", mode)
+    (gate.inside / "tools").chmod(0o500)
+    (gate.tmp / "new").mkdir(0)

@@ -1,10 +1,14 @@
 """What the gate tells the audit log and the cell."""
 
 import os
+import time
 
+import pytest
+
+from kernel_provisioner.gates.files import undo
 from kernel_provisioner.gates.files.report import MAX_NOTES
 
-from .gate import plant, refused
+from .gate import WAIT, plant, refused
 
 
 def test_each_change_has_a_record(gate):
@@ -60,7 +64,22 @@ def test_notes_are_bounded_and_inert_and_the_log_has_every_refusal(gate):
         refused(open, gate.inside / f"{name}{number}.key", "w")
     assert len(gate.records(verdict="denied")) == 30 and len(gate.notes()) == MAX_NOTES + 1
     assert all(note.isprintable() for note in gate.notes())
-    assert gate.records(path=f"{name}0.key")
+    assert gate.records(path=f"{name}0.key") and gate.notes()[0].startswith(r"'\x1b[2J\xff0.key'")
     gate.cell(2)
     refused(open, gate.inside / f"{name}0.key", "w")
     assert len(gate.notes()) == MAX_NOTES + 2
+
+
+def test_an_edit_made_while_the_guest_is_busy_reading_is_known_to_be_from_outside(gate, project):
+    def keep_reading_until(check):
+        deadline = time.monotonic() + WAIT / 10
+        while not check() and time.monotonic() < deadline:
+            os.listdir(gate.inside)
+
+    gate.cell(1)
+    (gate.inside / "a.py").write_text("theirs")
+    keep_reading_until(lambda: b'"after"' in (gate.store / "journal").read_bytes())
+    (project / "a.py").write_text("an hour of my work")
+    gate.cell()
+    with pytest.raises(undo.Conflict):
+        undo.undo(gate.store)

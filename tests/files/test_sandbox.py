@@ -11,6 +11,10 @@ from .gate import plant, snapshot
 GIT = "git -c user.name=Ada -c user.email=ada@example.org"
 
 
+def test_the_log_shows_no_change_that_was_only_the_sandboxs_start(kernel):
+    assert [each for each in kernel.records("file") if str(kernel.project).startswith(each["path"])] == []
+
+
 def test_a_refusal_is_an_error_a_note_and_a_record(kernel):
     plant(kernel.project, {".vscode/tasks.json": "{}", ".env": "KEY=1"})
     result = kernel.run("open('.vscode/tasks.json', 'w')")

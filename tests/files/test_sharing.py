@@ -248,7 +248,7 @@ def test_a_gate_without_privileges_keeps_to_the_hosts_permissions(new_gate, proj
     os.close(fd)
     refused(open, gate.inside / "sealed", "w")
     plant(gate.inside, {"locked/inner": ""})
-    (gate.inside / "locked").chmod(0)
+    (project / "locked").chmod(0)
     refused(os.symlink, "locked/inner", gate.inside / "unchecked")
     refused(os.rename, gate.inside / "locked", gate.inside / "moved")
     (gate.inside / "locked").chmod(0o700)

@@ -1,6 +1,7 @@
-"""Turns a claim into shares, each with its guard. It reads no more of a share than its root's status."""
+"""Turns a claim into shares, each with its guard. It walks no share."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from kernel_provisioner.link import Message
@@ -13,7 +14,7 @@ from .guards.rules import Rules
 from .guards.survey import Survey, add_environment
 from .guards.turn import Turn
 from .report import Report
-from .tree import Share, relative
+from .tree import Share, join, open_folder, relative
 
 
 def open_shares(claim: Message, policy: Policy, report: Report) -> list[Share]:
@@ -24,6 +25,7 @@ def open_shares(claim: Message, policy: Policy, report: Report) -> list[Share]:
         if share.area == "scratch":
             if not each["writable"]:
                 share.guard = ReadOnlyGuard("scratch")
+            _make_mount_points(share, shares, claim["environments"])
             continue
         rules = _rules(share, claim, policy)
         if share is not project:
@@ -36,6 +38,24 @@ def open_shares(claim: Message, policy: Policy, report: Report) -> list[Share]:
         else:
             share.guard = ReadOnlyProjectGuard(rules, survey)
     return shares
+
+
+def _make_mount_points(scratch: Share, shares: list[Share], environments: list[str]) -> None:
+    """Left to the agent, those in scratch space would show in the log as the code's doing."""
+    points = dict.fromkeys(environments, True) | {each.target: each.leaf == "." for each in shares}
+    for target, is_folder in points.items():
+        way = ""
+        for name in filter(None, (path := relative(target, scratch.target) or "").split("/")):
+            above, way = way, join(way, name)
+            with suppress(OSError):  # It is there already, or the agent will say what is in the way.
+                folder = open_folder(scratch.fd, above)
+                try:
+                    if is_folder or way != path:
+                        os.mkdir(name, 0o755, dir_fd=folder)
+                    else:
+                        os.mknod(name, 0o644, dir_fd=folder)
+                finally:
+                    os.close(folder)
 
 
 def _rules(share: Share, claim: Message, policy: Policy) -> Rules:

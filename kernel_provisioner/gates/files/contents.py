@@ -231,6 +231,7 @@ class Contents:
     def _chmod(self, node: Node, mode: int) -> None:
         if node.kind == stat.S_IFLNK:
             raise wire.error(errno.EOPNOTSUPP)
+        node.share.guard.set_mode(node.kind, mode)
         path, status, fd = self._to_alter(node)
         if path is not None and mode != stat.S_IMODE(status.st_mode):
             self._report.change(node.share, "chmod", path, mode=f"{mode:04o}")

@@ -12,7 +12,7 @@ from .tree import Inode, Node, Tree, inode_of
 
 MAX_HANDLES = 65_536  # gVisor keeps a few thousand open for its cache of names.
 _MAX_DESCRIPTORS = 8192
-_OTHER_DESCRIPTORS = 400  # Left for shares, walks, database locks and undo.
+_OTHER_DESCRIPTORS = 144  # Left for shares, walks and undo.
 
 # O_NONBLOCK: if the host has put a FIFO in the file's place, opening it must not stall the gate.
 OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -26,16 +26,17 @@ class Handle:
     access: int  # O_RDONLY, O_WRONLY or O_RDWR
 
 
-def _descriptor_budget() -> int:
+def descriptor_budget() -> int:
+    """How many descriptors the handles may hold. The locks on databases may hold as many again."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return max(16, min(_MAX_DESCRIPTORS, hard - _OTHER_DESCRIPTORS))
+    return max(16, min(_MAX_DESCRIPTORS, (hard - _OTHER_DESCRIPTORS) // 2))
 
 
 class Handles:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._budget = _descriptor_budget()
+        self._budget = descriptor_budget()
         self._last_id = 0
         self._handles: dict[int, Handle] = {}
         self._by_inode: dict[Inode, dict[int, Handle]] = {}

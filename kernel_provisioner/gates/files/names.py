@@ -113,6 +113,7 @@ class Names:
         with self._judged("mkdir", place):
             folder = self._vacant(place)
             place.share.guard.create(place.path, stat.S_IFDIR)
+            place.share.guard.set_mode(stat.S_IFDIR, mode)
             self._announce("mkdir", place, mode=f"{mode:04o}")
             with _exact_modes():
                 os.mkdir(place.name, mode, dir_fd=folder)

@@ -50,7 +50,7 @@ class Quota:
         if size > 0 and self.limit is not None and used + size > self.limit:
             detail = (
                 f"The sandbox is out of disk space: it may use {self.limit / (1 << 20):,.0f} MiB. "
-                "Delete files, or raise the setting `disk`."
+                "Delete files from within it, or raise the setting `disk`."
             )
             self._report.limit("disk", self.limit, "refused", detail)
             raise wire.error(errno.ENOSPC)

@@ -1,6 +1,7 @@
 """What the gate asks before it shows a name or changes anything. Paths are relative to the share."""
 
 import os
+import re
 from contextlib import AbstractContextManager, nullcontext
 
 HIDDEN = "is hidden from the sandbox"
@@ -11,7 +12,9 @@ _MAX_QUOTED = 200
 
 def quoted(path: str) -> str:
     """A path for a note: short, and with nothing that a terminal would act on."""
-    return repr(path if len(path) <= _MAX_QUOTED else "..." + path[-_MAX_QUOTED:])
+    text = repr(path if len(path) <= _MAX_QUOTED else "..." + path[-_MAX_QUOTED:])
+    # A byte that is not UTF-8 is spelled as `audit show` and `diff` spell it.
+    return re.sub(r"(\\\\)|\\udc(?=[89a-f])", lambda found: found[1] or r"\x", text)
 
 
 class Refusal(Exception):
@@ -44,6 +47,9 @@ class Guard:
 
     def link(self, old: str, new: str, status: os.stat_result) -> None:
         """Give a file a further name."""
+
+    def set_mode(self, kind: int, mode: int) -> None:
+        """Give these permission bits to something, new or old, of an S_IF ``kind``."""
 
     def remove(self, path: str, status: os.stat_result) -> None:
         """Delete a name."""

@@ -12,13 +12,13 @@ import stat
 
 from .. import wire
 from ..beneath import open_at, read_at, status_at
+from ..handles import descriptor_budget
 from ..tree import Inode, inode_of
 from .base import Refusal
 
 _MAGIC = b"SQLite format 3\0"
 _SMALLEST_PAGE = 512
 _COMPANIONS = ("-journal", "-wal", "-shm")
-_MAX_HELD = 256
 
 
 def _taken() -> Refusal:
@@ -31,6 +31,7 @@ def _taken() -> Refusal:
 class Databases:
     def __init__(self, root: int) -> None:
         self._root = root
+        self._budget = descriptor_budget()
         self._writable: set[Inode] = set()
         self._held: dict[Inode, int] = {}
 
@@ -70,7 +71,7 @@ class Databases:
         return read_at(self._root, path, len(_MAGIC)) == _MAGIC
 
     def _lock(self, path: str) -> int:
-        if len(self._held) >= _MAX_HELD:
+        if len(self._held) >= self._budget:
             raise wire.error(errno.ENFILE)
         try:
             fd = open_at(self._root, path, os.O_RDWR)  # NFS grants this lock only to writers.

@@ -8,6 +8,8 @@ from functools import cache, lru_cache
 
 from pathspec import GitIgnoreSpec
 
+CHECKPOINTS = ".ipynb_checkpoints"
+
 # What a program on the host runs or obeys merely because it is there. Git's files are in git.py.
 PROTECTED = (
     "jupyter-sandbox.toml",
@@ -19,7 +21,7 @@ PROTECTED = (
     *(".zshrc", ".zshenv", ".zprofile", ".zlogin", ".zlogout", ".Rprofile", ".pdbrc", ".gdbinit"),
     *(".gitconfig", ".hg", ".jupyter", ".ipython", "jupyter_*config.py", "jupyter_*config.json"),
     *("ipython_config.py", "ipython_kernel_config.py"),
-    *(".ipynb_checkpoints", ".~*.ipynb"),  # Jupyter puts these in a notebook's place.
+    *(CHECKPOINTS, ".~*.ipynb"),  # Jupyter puts these in a notebook's place.
 )
 
 HIDDEN = (

@@ -15,7 +15,7 @@ from . import git
 from .authored import Authored
 from .base import HIDDEN, PROTECTED, Refusal, quoted
 from .databases import Databases
-from .patterns import fold
+from .patterns import CHECKPOINTS, fold
 from .readonly import ReadOnlyProjectGuard
 from .redirects import Change, Redirects
 from .rules import AUTHORABLE, Rules
@@ -70,8 +70,14 @@ class ProjectGuard(ReadOnlyProjectGuard):
             self._linked.clear()
         self._linked[inode_of(status)] = status.st_nlink + 1
 
+    def set_mode(self, kind: int, mode: int) -> None:
+        # A later survey could not look in, and so would miss the links and environments there.
+        if kind == stat.S_IFDIR and mode & 0o500 != 0o500:
+            raise Refusal("closed folders", "must stay a folder that its owner can list and enter")
+
     def remove(self, path: str, status: os.stat_result) -> None:
-        self._check_existing(path, status)
+        if not self._is_checkpoint(path, stat.S_ISDIR(status.st_mode)):
+            self._check_existing(path, status)
         self._databases.check(path, status)
         if stat.S_ISLNK(status.st_mode):
             self._redirects.check(Change(path, None, {}))
@@ -137,6 +143,16 @@ class ProjectGuard(ReadOnlyProjectGuard):
             raise Refusal(rule, PROTECTED)
         return rule
 
+    def _is_checkpoint(self, path: str, is_folder: bool) -> bool:
+        """JupyterLab copies each file that it shows. The copy may go, or move with its folder."""
+        names = fold(path).split("/")
+        return (
+            names[-1 if is_folder else -2 :][0] == CHECKPOINTS
+            and not names[-1].endswith(".ipynb")
+            and self._rules.protecting(path, is_folder) == CHECKPOINTS
+            and not self._rules.hiding(path, is_folder)
+        )
+
     def _check_existing(self, path: str, status: os.stat_result) -> None:
         if (rule := self._check_name(path, stat.S_ISDIR(status.st_mode))) and not self._authored.holds(
             status
@@ -167,7 +183,8 @@ class ProjectGuard(ReadOnlyProjectGuard):
             if count >= _MAX_MOVED:
                 raise wire.error(errno.EXDEV)
             if any(
-                self._rules.hiding(each, is_folder) or self._rules.protecting(each, is_folder)
+                self._rules.hiding(each, is_folder)
+                or (self._rules.protecting(each, is_folder) and not self._is_checkpoint(each, is_folder))
                 for each in (path, arrival)
             ):
                 try:
@@ -192,7 +209,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
                 self._check_repository_name(folder)
 
     def _check_repository_name(self, folder: str) -> None:
-        if folder.rpartition("/")[2] != ".git" and not self._rules.is_lifted(folder, True):
+        if folder.rpartition("/")[2] != ".git" and not self._rules.is_git_lifted(folder, True):
             raise Refusal("bare repositories", "would make a git repository in a folder not called .git")
 
     def _losing_a_name(self, status: os.stat_result) -> None:

@@ -14,6 +14,10 @@ from .turn import Turn
 _MAX_REDIRECTED = 10_000  # Links that one change may redirect.
 
 
+def _unchecked() -> Refusal:
+    return Refusal("links", "cannot be checked: the project has too many files or links")
+
+
 class Change(NamedTuple):
     """A name that goes, a name that comes, or both for a rename."""
 
@@ -45,13 +49,24 @@ class Redirects:
         survey = self._survey
         if self._turn.others_changed_links() or survey.is_cluttered():
             survey.restart()
+        if not self._judge(change):
+            survey.restart()  # The index may be full of links that are long gone.
+            if not self._judge(change):
+                raise _unchecked()
+
+    def _judge(self, change: Change) -> bool:
+        """Returns whether the index had room for the change. A link that it lacks could be redirected."""
+        survey = self._survey
         survey.advance(PATIENCE)
-        crossing = survey.index.crossing(*filter(None, (change.old, change.new))) - change.arriving.keys()
+        changed = [path for path in (change.old, change.new) if path]
+        crossing = survey.index.crossing(*changed) - change.arriving.keys()
         incomplete = not survey.finished or survey.index.overflowed
-        if (change.arriving and incomplete) or len(crossing) > _MAX_REDIRECTED:
-            raise Refusal("links", "cannot be checked: the project has too many files or links")
+        if len(crossing) > _MAX_REDIRECTED or (
+            incomplete and (change.arriving or any(map(survey.view, changed)))
+        ):
+            raise _unchecked()
         if not change.arriving and not crossing:
-            return
+            return True
         for path, target in change.arriving.items():
             self._check_name(path, target)
         trails: list[tuple[str, list[str]]] = []
@@ -66,6 +81,7 @@ class Redirects:
             if trail:
                 survey.index.add(path, trail)
         self._turn.announce_links()
+        return incomplete or not survey.index.overflowed
 
     def _check_bystander(self, path: str, view: links.View) -> list[str]:
         if (target := self._survey.view(path)) is None:
@@ -83,7 +99,7 @@ class Redirects:
         names = fold(path).split("/")
         # `git init` finds out whether links work by making one, straight in .git, to "testing".
         is_probe = names[-2:-1] == [".git"] and names[-1].startswith("t") and target == "testing"
-        if ".git" in names and not is_probe and not self._rules.is_lifted(path, False):
+        if ".git" in names and not is_probe and not self._rules.is_git_lifted(path, False):
             raise Refusal(".git", "would put a link in a git folder")
         if rule := self._rules.covering(path) or self._rules.passing_through(path):
             raise Refusal(rule, "would put a link in the place of something hidden or protected")

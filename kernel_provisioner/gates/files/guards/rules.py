@@ -13,6 +13,7 @@ NOTEBOOK, ENVIRONMENT = "*.ipynb", "pyvenv.cfg"
 AUTHORABLE = (NOTEBOOK, ENVIRONMENT, git.CONFIG, git.SAMPLE)
 
 _UNDO_TEMPORARY = ".jupyter-sandbox-undo-"
+_WHOLE_FOLDER = ("/", "**")  # How a lift ends if it is meant for all that a folder holds.
 
 
 class Anchors:
@@ -68,7 +69,7 @@ class Rules:
             return None
         for name in self._names(path) if self.detours else (path,):
             if (rule := self._protect.match(name, is_folder)) is not None:
-                return None if rule[0] == "!" else rule
+                return self._beneath_lift(name, rule, is_folder) if rule[0] == "!" else rule
         if rule := self.environments.covering(path) or self.protected.covering(path):
             return rule
         names = fold(path).split("/")
@@ -90,8 +91,25 @@ class Rules:
         lists = (self._protect, self._hide, self.protected, self.environments, self.hidden)
         return next(filter(None, (each.passing_through(path) for each in lists)), None)
 
-    def is_lifted(self, path: str, is_folder: bool) -> bool:
-        return (self._protect.match(path, is_folder) or "").startswith("!")
+    def lift(self, path: str, is_folder: bool) -> str | None:
+        """The user's pattern that lifts protection from ``path``, or from a folder above it."""
+        rule = self._protect.match(path, is_folder)
+        return rule if rule and rule[0] == "!" else None
+
+    def is_git_lifted(self, path: str, is_folder: bool) -> bool:
+        """Whether ``path`` may be a bare repository, or a link in a git folder."""
+        lift = self.lift(path, is_folder)
+        return lift is not None and (lift.endswith(_WHOLE_FOLDER) or ".git" in lift)
+
+    def _beneath_lift(self, path: str, lift: str, is_folder: bool) -> str | None:
+        """The guest can give a folder a lifted name, such as x.ipynb. That must not lift all in it."""
+        names = path.split("/")
+        for depth in () if lift.endswith(_WHOLE_FOLDER) else range(1, len(names)):
+            if self._protect.match("/".join(names[:depth]), True) == lift:
+                rest = "/".join(names[depth:])
+                rule = BUILT_IN_PROTECTED.match(rest, is_folder)
+                return rule or git.rule_for(fold(rest).split("/"), is_folder, lambda depth: False)
+        return None
 
     def markers(self, folder: str) -> set[str]:
         return {key for key, name in git.MARKERS.items() if status_at(self._root, join(folder, name))}

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from ..beneath import read_at, status_at, target_at, walk
-from ..tree import Share, inode_of, join, relative
-from . import git, links
+from ..beneath import target_at, walk
+from ..tree import Share, inode_of, relative
+from . import links, repositories
 from .authored import Authored
 from .rules import ENVIRONMENT, Anchors, Rules
 
@@ -68,6 +68,8 @@ class Survey:
 
     def _walk(self) -> Iterator[None]:
         found: dict[str, str] = {}
+        for top in repositories.enclosing(self._share.path):
+            self._anchor_git(top)
         for path, entry in walk(self._share.fd, "", enter=self._is_worth_entering):
             with suppress(OSError):  # It has gone, or is out of the guest's reach as well.
                 if entry.is_symlink() and (target := self.view(path)) is not None:
@@ -86,7 +88,7 @@ class Survey:
         """Pass over only large folders in which no sandbox can have left a link."""
         names = path.split("/")
         if names[-1] == ".venv" or names[-2:] == [".git", "objects"]:
-            return self._rules.is_lifted(path, True)
+            return self._rules.lift(path, True) is not None
         return not self._rules.environments.covering(path)
 
     def _look_at(self, path: str, entry: os.DirEntry[str]) -> None:
@@ -95,8 +97,8 @@ class Survey:
             name == ENVIRONMENT and not self._authored.holds(entry.stat(follow_symlinks=False))
         ):
             add_environment(self._rules.protected, folder)
-        elif name == ".git" and entry.is_dir(follow_symlinks=False):
-            self._anchor_git(folder)
+        elif name == ".git" and folder:
+            self._anchor_git(f"{self._share.path}/{folder}")
         elif entry.is_file(follow_symlinks=False) and (rule := self._rules.hiding(path, False)):
             # The files of an environment called .env are no secrets, and uv links them into others too.
             is_package = self._rules.protected.covering(path) and not self._rules.hiding(name, False)
@@ -122,16 +124,9 @@ class Survey:
             rules.detours[path] = destination
         return False
 
-    def _anchor_git(self, folder: str) -> None:
+    def _anchor_git(self, top: str) -> None:
         """Protect what the user's repository is set up to run from its working tree."""
-        root, rules = self._share.fd, self._rules
-        if status_at(root, join(folder, ".git/hooks/pre-commit")):
-            for name in (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml"):
-                rules.protected.add(join(folder, name), ".git/hooks")
-        for key, value in git.paths_in(read_at(root, join(folder, ".git/config"), git.MAX_CONFIG)):
-            base = os.path.join(self._share.path, folder, ".git" if key == "path" else "")
-            # Husky's hooks lie in .husky/_ and run their namesakes in .husky.
-            named = os.path.join(base, value).rstrip("/").removesuffix("/_")
+        for named, rule in repositories.trusted(top):
             for spelling in (os.path.normpath(named), os.path.realpath(named)):
                 if path := relative(spelling, self._share.path):
-                    rules.protected.add(path, git.CONFIG + ", which names it")
+                    self._rules.protected.add(path, rule)
