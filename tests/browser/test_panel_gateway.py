@@ -54,4 +54,4 @@ def test_it_says_where_the_files_and_the_log_are(lab, page, gateway):
     expect(panel.node).to_contain_text(f"jupyter sandbox audit show {notebook.kernel_id[:8]}")
 
     page.evaluate(f"{notebook.PANEL}.sessionContext.changeKernel({{name: '{PLAIN}'}}).then(() => null)")
-    expect(panel.indicator).to_have_text("Not sandboxed")
+    expect(panel.node).to_contain_text("does not list it as sandboxed")  # The indicator may have no room.
