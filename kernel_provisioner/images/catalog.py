@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import SandboxError
+from ..policy import images
 from ..state import locked, shipped
 from . import stamps
 from .download import Progress
@@ -225,13 +226,20 @@ def is_current(image: Image, setting: str, variables: Mapping[str, str], state: 
     return False
 
 
+def files(state: Path) -> list[Path]:
+    """The Dockerfiles and archives in use. A start acts on a change to one, so no sandbox may write them."""
+    return [path for _, record in _records(state) if record for path in images.files(record.source)]
+
+
+def _records(state: Path) -> Iterator[tuple[Path, _Record | None]]:
+    return ((file, _read(file)) for file in state.glob(f"images/sources/{_FORMAT}-*.json"))
+
+
 def collect(state: Path, everything: bool = False) -> list[str]:
     """Remove the images that no sandbox uses and no source has lately stood for. Returns their digests."""
     wanted = set()
-    for file in state.glob(f"images/sources/{_FORMAT}-*.json"):
-        if not (record := _read(file)) or (
-            os.path.isabs(record.source) and not os.path.exists(record.source)
-        ):
+    for file, record in _records(state):
+        if not record or (os.path.isabs(record.source) and not os.path.exists(record.source)):
             file.unlink(missing_ok=True)
         elif not everything and time.time() - file.stat().st_mtime < _UNUSED:
             wanted.add(record.digest)

@@ -12,7 +12,7 @@ from .values import PolicyError
 RECIPES = ("@minimal", "@data-science", "@cuda")  # Each is a folder in snapshots/.
 
 _FILE = re.compile(
-    r"[/.~].*|[^:@]*(\.tar(\.(gz|zst|xz|bz2))?|\.tgz|\.dockerfile|/|(Docker|Container)file(\.[^/]*)?)"
+    r"[/.~].*|[^:@]*(\.tar(\.(gz|zst|xz))?|\.tgz|\.dockerfile|/|(Docker|Container)file(\.[^/]*)?)"
 )
 _NAME = re.compile(
     r"([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?[a-z0-9][a-z0-9._-]*(/[a-z0-9][a-z0-9._-]*)*"

@@ -38,6 +38,7 @@ def image(tmp_path, packages):
         links={"/var/tmp": "/tmp"},
         files={"/etc/hostname": b"sandbox\n"},
         editable=(),
+        on_path=(),
         prefixes=(),
         preload=(),
         stamps={},

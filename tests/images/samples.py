@@ -161,3 +161,13 @@ def _distributions(packages):
             needs = map(Requirement, distribution.requires or [])
             wanted += [each.name for each in needs if not each.marker or each.marker.evaluate({"extra": ""})]
     return found
+
+
+def pretend_python(*packages, prefix="usr/local", name="python3.12"):
+    """The members of a layer that looks like a Python installation, and cannot run."""
+    return [
+        file(f"{prefix}/bin/{name}", b"\x7fELF"),
+        link(f"{prefix}/bin/python3", name),
+        file(f"{prefix}/lib/{name}/os.py"),
+        *(file(f"{prefix}/lib/{name}/site-packages/{package}/__init__.py") for package in packages),
+    ]

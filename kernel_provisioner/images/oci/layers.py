@@ -1,6 +1,5 @@
 """Reads a tar stream into a ``FileSystem``, in one pass and in bounded memory."""
 
-import bz2
 import gzip
 import hashlib
 import io
@@ -29,7 +28,6 @@ _COMPRESSIONS: dict[bytes, Any] = {
     b"\x1f\x8b\x08": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"\xfd7zXZ\0": lzma.open,
-    b"BZh": bz2.open,
 }
 _DAMAGE = (
     *(tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError),
