@@ -193,11 +193,7 @@ class _Draft:
 
     def protect_file(self, path: Path, root: Path) -> None:
         """A user's file that lies in the project would let the sandbox write its own next policy."""
-        steps = [places.real(step.parent) / step.name for step in (path, *path.parents)]
-        links = [step for step in steps if step.is_symlink()]
-        inside = [each for each in (*links, places.real(path)) if root in each.parents]
-        if inside:
-            own = [patterns.literal(each.relative_to(root)) for each in inside]
+        if own := [patterns.literal(each) for each in places.deciding(path, root)]:
             self._set("protect", bounds.added(self.values["protect"], own), Origin("user", str(path)))
 
     def clamp(self, ceilings: Mapping[str, Any], origin: Origin) -> tuple[str, ...]:

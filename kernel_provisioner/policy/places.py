@@ -14,6 +14,13 @@ def real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def deciding(path: Path, root: Path) -> list[Path]:
+    """Of a file and the links on the way to it, those that lie in ``root``, relative to that."""
+    steps = [real(step.parent) / step.name for step in (path, *path.parents)]
+    links = [step for step in steps if step.is_symlink()]
+    return [each.relative_to(root) for each in (*links, real(path)) if root in each.parents]
+
+
 def passwd_home(uid: int) -> Path | None:
     try:
         return real(pwd.getpwuid(uid).pw_dir or "/")

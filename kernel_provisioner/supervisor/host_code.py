@@ -1,11 +1,13 @@
-"""Python code that the host runs without being asked to, and that a project may happen to hold."""
+"""Code that the host runs without being asked to, and that a project may happen to hold."""
 
 import os
 import sys
 from pathlib import Path
 
+from ..images import catalog
 from ..images.host import Image, within
 from ..policy.patterns import literal
+from ..policy.places import deciding
 from ..state import shipped
 
 # In a folder on sys.path, any of these may be loaded by a program that merely starts: as sitecustomize, as
@@ -24,3 +26,10 @@ def patterns(image: Image, project: str | None) -> list[str]:
     folders = sorted({os.path.realpath(entry) for entry in (*image.on_path, *sys.path)})
     inside = [Path(each).relative_to(project) for each in folders if project and within(each, [project])]
     return [f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE]
+
+
+def image_sources(state: Path, project: str | None) -> list[str]:
+    """Patterns for the project's Dockerfiles and archives that any kernel starts from."""
+    return [
+        literal(each) for path in catalog.files(state) if project for each in deciding(path, Path(project))
+    ]
