@@ -276,7 +276,8 @@ class Sandbox:
             check_unseen((*image.system, *image.environment), self._state, claim.environ)
         scratch, machine = self.machine.attach_scratch(private_directory(Path(claim.scratch)), policy.disk)
         shares, notes = self._shares(claim, policy)
-        guarded = host_code.environments(image), host_code.patterns(image, claim.project)
+        sources = host_code.image_sources(self._state, claim.project)
+        guarded = host_code.environments(image), [*host_code.patterns(image, claim.project), *sources]
         return Layout(shares, scratch, machine, *guarded, list(image.environment), notes)
 
     async def change_egress(self, op: str, rule: str) -> Message:
