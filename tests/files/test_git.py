@@ -58,6 +58,7 @@ def test_the_users_config_is_read_only_even_for_harmless_keys(repository, gate):
         "touch .git/hooks/post-commit",
         "mv .git/hooks/pre-commit.sample .git/hooks/pre-commit",
         "echo ../x > .git/commondir",
+        "mkdir .git/sequencer && echo > .git/sequencer/opts",
         "mkdir sub; echo 'gitdir: ../x' > sub/.git",
         "mkdir sub; ln -s .. sub/.git",
         "ln -s .. .git/modules",

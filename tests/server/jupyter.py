@@ -3,8 +3,10 @@
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import requests
 from jupyter_client import BlockingKernelClient
@@ -45,9 +47,14 @@ class Server:
             eventually(lambda: "is running at" in self.log.read_text() or self._process.poll() is not None)
             assert self._process.poll() is None, self.log.read_text()
             self.url = json.loads((self._runtime / f"jpserver-{self._process.pid}.json").read_text())["url"]
+            eventually(self._listens)  # It says that it runs a moment before it does.
         except BaseException:
             self.stop()
             raise
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", urlsplit(self.url).port)) == 0
 
     def stop(self):
         self._process.terminate()

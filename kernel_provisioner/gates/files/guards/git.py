@@ -21,6 +21,7 @@ _NEVER = {
     "alternates": ".git/objects/info/alternates",
     "http-alternates": ".git/objects/info/alternates",
     "rebase-merge": ".git/rebase-merge",  # `git rebase --continue` runs the commands listed there.
+    "sequencer": ".git/sequencer",  # `git cherry-pick --continue` runs the merge strategy named there.
 }
 _TELLING = {*_NEVER, "config"}
 
