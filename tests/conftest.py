@@ -23,7 +23,7 @@ def sandbox_home():
 
     The user's policy there turns the pool and preloading off, which keeps each start cheap.
     """
-    path = os.environ["PATH"] + ("" if ISOLATION == "microvm" else f":{find_runsc(RUNTIMES).parent}")
+    path = os.environ["PATH"] + ("" if ISOLATION != "gvisor" else f":{find_runsc(RUNTIMES).parent}")
     root = Path(tempfile.mkdtemp(prefix="jupyter-sandbox-tests-"))
     home, state = root / "home", root / "state"
     (home / ".jupyter").mkdir(parents=True)

@@ -8,7 +8,7 @@ import { inert, isolationName } from './text';
 
 export interface Summary {
   /** `safe` only while a warden on this host vouches for the kernel. */
-  tone: 'safe' | 'exposed' | 'neutral';
+  tone: 'safe' | 'warning' | 'exposed' | 'neutral';
   icon: LabIcon;
   label: string;
   text: string;
@@ -21,6 +21,10 @@ export function summaryOf(kernel: Kernel): Summary {
   switch (standing?.kind) {
     case 'running': {
       const { isolation } = standing.status;
+      if (isolation === 'container') {
+        const text = 'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';
+        return { tone: 'warning', icon: hollowShieldIcon, label: 'Container (weaker)', text };
+      }
       const where = isolation === 'gvisor' ? 'gVisor' : `a ${isolationName(isolation)}`;
       return { tone: 'safe', icon: shieldIcon, label: 'Sandboxed', text: `This kernel runs in ${where}.` };
     }

@@ -79,6 +79,14 @@ class Caller(ExitStack):
     def _link(self, name: str) -> str:
         return os.readlink(f"{self._thread}/{name}", dir_fd=self._proc)
 
+    def _memory(self, count: int, address: int) -> bytes:
+        """Not by /proc/ID/mem, which a process can close to an ordinary user's keeper."""
+        buffer = ctypes.create_string_buffer(count)
+        here, there = (struct.pack("=QQ", at, count) for at in (ctypes.addressof(buffer), address))
+        one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+        read = linux.libc.process_vm_readv(self._thread, here, one, there, one, no_flags)
+        return buffer.raw[: linux.checked(read, "process_vm_readv")]
+
     def command(self, number: int, arguments: Sequence[int]) -> dict[str, Any] | None:
         """The fields of the call's record. None if there is no such program, as in a search of PATH."""
         fields: dict[str, Any] = {"argv": [], "path": None, "cwd": None, "pid": None}
@@ -88,23 +96,17 @@ class Caller(ExitStack):
         with suppress(OSError, IndexError, ValueError):
             fields["pid"] = int(self.read("status").partition(b"\nNStgid:")[2].splitlines()[0].split()[-1])
         try:
-            opened = self._held("mem")
-
-            def memory(count: int, address: int) -> bytes:
-                return os.pread(opened, count, address)
-
-            path = os.fsdecode(string_at(memory, path_at, MAX_PATH)[0])
+            path = os.fsdecode(string_at(self._memory, path_at, MAX_PATH)[0])
             if path.startswith("/") and _is_missing(self._held("root", os.O_PATH), path):
                 return None
-            fields["cwd"] = self._link("cwd")
+            argv, whole = arguments_at(self._memory, argv_at)
+            fields |= {"argv": list(map(os.fsdecode, argv)), "cwd": self._link("cwd")}
             if not path.startswith("/"):
                 start = fields["cwd"] if folder == _AT_FDCWD else self._link(f"fd/{folder}")
                 path = os.path.join(start, path.removeprefix("./")) if path else start
             fields["path"] = path
-            argv, whole = arguments_at(memory, argv_at)
-        except (OSError, OverflowError):
-            return fields | {"unreadable": "its arguments could not be read from its memory"}
-        fields["argv"] = list(map(os.fsdecode, argv))
+        except (OSError, struct.error):
+            return fields | {"unreadable": "not all of it could be read from its process"}
         return fields if whole else fields | {"unreadable": "its arguments are too long to be logged whole"}
 
 
