@@ -10,7 +10,7 @@ import struct
 
 from . import linux
 from .gvisor import Gvisor
-from .machine import UID, Machine
+from .machine import Machine
 
 _CONTROL = 3
 _AGENT_CALLS = {"x86_64": (165, 272), "aarch64": (40, 97)}  # mount and unshare
@@ -27,18 +27,9 @@ class Container(Gvisor):
         self._control = socket.socket(fileno=_CONTROL)
         with open("/sys/devices/system/cpu/online") as file:
             os.sched_setaffinity(0, map(int, file.read().split(",")))
-        with open("/proc/self/uid_map") as file:
-            # Where the host's root has started us, the kernel has an id of its own, which owns nothing there.
-            self.kernel_owner = UID if len(file.readlines()) > 1 else 0
 
     def drop_privileges(self) -> None:
-        if self.kernel_owner:
-            linux.forbid_privileges()
-            os.setgroups([])
-            os.setresgid(UID, UID, UID)
-            os.setresuid(UID, UID, UID)
-        else:
-            super().drop_privileges()
+        super().drop_privileges()
         _forbid(_AGENT_CALLS[os.uname().machine])
 
 

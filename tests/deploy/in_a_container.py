@@ -62,10 +62,11 @@ def test_doctor_calls_it_weaker(kernel):
     assert "container (weaker)" in found["sandbox"]["text"]
 
 
-def test_on_the_host_the_kernel_is_not_root_and_is_in_the_sandboxs_cgroup(kernel, sandbox_home):
+def test_on_the_host_the_guest_is_not_root_and_is_in_the_sandboxs_cgroup(kernel, sandbox_home):
     processes = Footprint.of(kernel.id, sandbox_home).processes
     (ipykernel,) = [each for each in processes if "/.sandbox/guest/kernel" in each.cmdline()]
-    assert 0 not in (*ipykernel.uids(), *ipykernel.gids())
+    for each in (ipykernel, ipykernel.parent()):
+        assert 0 not in (*each.uids(), *each.gids())
     keeper = next(each for each in map(psutil.Process.parent, processes) if each.name() == "sandbox-keeper")
     assert len({Path(f"/proc/{each.pid}/cgroup").read_text() for each in (keeper, ipykernel)}) == 1
 

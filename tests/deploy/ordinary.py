@@ -1,7 +1,7 @@
 """``python -m tests.deploy.ordinary HOME COMMAND...``, as root: run a command as an ordinary user.
 
 In a mount namespace of its own, that user can reach this Python and this checkout, even in root's home, and
-can open /dev/fuse, as on an ordinary machine. There is no /dev/net/tun.
+can open /dev/fuse and /dev/net/tun, as on an ordinary machine.
 """
 
 import os
@@ -30,11 +30,11 @@ def main(home, *command):
     linux.enter_namespaces()
     open_the_way([ROOT, Path(sys.prefix), Path(sys.base_prefix), Path(home)])
     linux.mount("tmpfs", home, "tmpfs", data=f"uid={UID},gid={UID},mode=700")
-    os.mknod(f"{home}/fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
-    os.chmod(f"{home}/fuse", 0o666)
-    linux.mount(f"{home}/fuse", "/dev/fuse", flags=linux.MS_BIND)
-    if os.path.isdir("/dev/net"):
-        linux.mount("tmpfs", "/dev/net", "tmpfs")
+    for device in filter(os.path.exists, ("/dev/fuse", "/dev/net/tun")):
+        node = Path(home, os.path.basename(device))
+        os.mknod(node, stat.S_IFCHR, os.stat(device).st_rdev)
+        node.chmod(0o666)
+        linux.mount(node, device, flags=linux.MS_BIND)
     os.chdir(ROOT)
     os.setgroups([])
     os.setgid(UID)

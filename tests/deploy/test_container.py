@@ -6,11 +6,13 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 from kernel_provisioner.backends.container import calls, find_runc, seccomp
 from kernel_provisioner.errors import SandboxError
+from tests.images import samples
 from tests.kernels import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -43,6 +45,20 @@ def test_as_an_ordinary_user(tmp_path):
         PATH="/usr/bin:/bin",
         SANDBOX_TEST_STATE=str(home),
     )
+
+
+def test_a_project_whose_place_is_inside_a_folder_of_a_docker_image(start, tmp_path):
+    """The image's /srv is a read-only mount, and has no folder to bind the project at."""
+    beside = samples.layer(samples.file("srv/kept", b"here"), samples.link("srv/link", "kept"))
+    (tmp_path / "image.tar").write_bytes(samples.docker_archive([samples.python_layer("ipykernel"), beside]))
+    with tempfile.TemporaryDirectory(dir="/srv") as project:
+        kernel = start(project, isolation="container", image=str(tmp_path / "image.tar"))
+        assert kernel.value("import os; open('out', 'w').close(); os.getcwd()") == project
+        assert os.listdir(project) == ["out"]
+        assert kernel.value("open('/srv/link').read()") == "here"
+        for path in ("/srv/kept", "/srv/new", "/new"):
+            assert "Read-only" in kernel.run(f"open({path!r}, 'w')").reply["evalue"]
+        kernel.stop()
 
 
 def test_without_runc_there_is_no_kernel(monkeypatch):

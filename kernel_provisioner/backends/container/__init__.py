@@ -1,7 +1,7 @@
 """The container backend: runc under a keeper, for code that is trusted. It shares the host's Linux.
 
-It has no snapshots, so each sandbox starts cold. The agent is root of a user namespace. The kernel has no
-capability, and is never the host's root. Linux holds each exec call until the keeper has logged it.
+It has no snapshots, so each sandbox starts cold. The agent is root of a user namespace, and never the host's
+root. The kernel has no capability. Linux holds each exec call until the keeper has logged it.
 """
 
 from .backend import Container, find_runc

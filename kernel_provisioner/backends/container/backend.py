@@ -64,22 +64,19 @@ class Container(Backend):
     ) -> Machine:
         control, stdin = socket.socketpair()
         monitor, warden = Link.pair()
-        bundle = folder.resolve() / "bundle"
-        bundle.mkdir()
 
         def run() -> None:
             os.dup2(0, spec.CONTROL)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.chdir(bundle)
             os.execve(self._runc, [self._runc, *spec.ARGUMENTS], {"PATH": os.defpath})
 
         def keep(log: int) -> int:
             enter()
-            user = jailed_user(os.getpid())
-            device = stage.enter(image, shape, bundle, Port.SHELL.path(folder).parent, user)
-            warden.send({"owner": user or 0}, [device])
+            user = jailed_user(os.getpid()) or 0  # An ordinary user is root in the keeper's namespace.
+            device = stage.enter(image, shape, Port.SHELL.path(folder).parent, user)
+            warden.send({"owner": user}, [device])
             os.close(device)
-            return RuncKeeper(warden, log, bundle / spec.LISTENER).run(run, stdin.detach())
+            return RuncKeeper(warden, log).run(run, stdin.detach())
 
         keeper = KeeperProcess(folder / "runc.log", keep, (stdin.fileno(), warden.fileno()))
         stdin.close()

@@ -7,11 +7,11 @@ import select
 import socket
 import struct
 from contextlib import suppress
-from pathlib import Path
 
 from ... import link
 from ...errors import GuestFault
 from ..keeper import Keeper
+from . import spec
 from .calls import Caller
 
 _RECEIVE, _RESPOND, _IS_WAITING = 0xC0502100, 0xC0182101, 0x40082102  # SECCOMP_IOCTL_NOTIF_*
@@ -23,15 +23,14 @@ _CONTINUE = 1
 class RuncKeeper(Keeper):
     runtime = "runc"
 
-    def __init__(self, warden: link.Link, log: int, listener: Path) -> None:
+    def __init__(self, warden: link.Link, log: int) -> None:
         super().__init__(warden, log)
-        self._listener = listener
         # Linux names callers by the host's ids, and /proc is about to be covered by the runtime's.
         self._host_proc = os.open("/proc", os.O_PATH)
         self._guest_proc: int | None = None
 
     def _listen(self) -> socket.socket:
-        return link.listen(self._listener)
+        return link.listen(spec.LISTENER)
 
     def _connected(self, runtime: socket.socket) -> None:
         with runtime:

@@ -1,5 +1,6 @@
-"""What runc is told: the OCI spec and the arguments. Data only. Relative paths are in the bundle."""
+"""What runc is told: the OCI spec and the arguments. Data only."""
 
+from pathlib import Path
 from typing import Any
 
 from ...images.host import HOME, Image
@@ -7,15 +8,23 @@ from ..base import Shape
 from ..gvisor.spec import AGENT, CAPABILITIES
 from . import seccomp
 
-ROOT = "root"
-LISTENER = "seccomp"
+# In the private mount namespace this is a tmpfs of our own. Every user can reach it, and runc needs nothing
+# that it covers.
+BUNDLE = Path("/sys/bus")
+ROOT = BUNDLE / "root"
+LISTENER = BUNDLE / "seccomp"
 TUN = "/dev/net/tun"
 CONTROL = 3  # The agent's descriptor for the control stream. guest/container.py has the same number.
-KERNEL_USER = 1000
-EARLY_SCRATCH = ("/tmp", HOME)  # In memory until the claim, when scratch space covers them.
 
 # Rootless, runc puts up with cgroups that it cannot change, and leaves the guest in the warden's.
-ARGUMENTS = ("--root=state", "--rootless=true", "run", "--preserve-fds=1", "sandbox")
+ARGUMENTS = (
+    f"--root={BUNDLE}/runc",
+    "--rootless=true",
+    "run",
+    f"--bundle={BUNDLE}",
+    "--preserve-fds=1",
+    "sandbox",
+)
 
 _NAMESPACES = ("user", "pid", "network", "ipc", "uts", "mount", "cgroup")
 # What /proc would tell of the host, or let the guest do to it.
@@ -26,21 +35,19 @@ _MASKED = (
 _READ_ONLY = ("bus", "irq", "sys", "sysrq-trigger")
 
 
-def oci(image: Image, shape: Shape, *, user: int | None, open_files: int, tun: bool) -> dict[str, Any]:
-    """``user`` is the host's id for the kernel, where we are root and have more than one id to give."""
+def oci(image: Image, shape: Shape, *, user: int, open_files: int, tun: bool) -> dict[str, Any]:
+    """``user`` is the guest's only id, as the keeper sees it."""
 
     def mount(target: str, kind: str, *options: str) -> dict[str, Any]:
         return {"destination": target, "type": kind, "source": kind, "options": ["nosuid", *options]}
 
-    ids = [{"containerID": 0, "hostID": 0, "size": 1}]
-    if user:
-        ids.append({"containerID": KERNEL_USER, "hostID": user, "size": 1})
+    ids = [{"containerID": 0, "hostID": user, "size": 1}]
     size = [f"size={shape.memory}"] if shape.memory else []
     limits = {"RLIMIT_NOFILE": open_files, "RLIMIT_CORE": 0}
     return {
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
-        "root": {"path": ROOT, "readonly": False},  # The agent makes mount points, and then locks it.
+        "root": {"path": str(ROOT), "readonly": False},  # The agent makes mount points, and then locks it.
         "process": {
             "args": [image.python, "-I", "-S", "-B", "-X", "utf8", AGENT, "container"],
             "env": [f"{name}={value}" for name, value in image.agent_env().items()],
@@ -57,7 +64,8 @@ def oci(image: Image, shape: Shape, *, user: int | None, open_files: int, tun: b
             mount("/dev/shm", "tmpfs", "nodev", "mode=1777", *size),
             *([{"destination": TUN, "type": "bind", "source": TUN, "options": ["bind"]}] if tun else []),
             mount("/run", "tmpfs", "nodev", "mode=755", "size=64m"),
-            *(mount(target, "tmpfs", "nodev", "mode=1777", "size=64m") for target in EARLY_SCRATCH),
+            # These serve until the claim, when scratch space covers them.
+            *(mount(target, "tmpfs", "nodev", "size=64m") for target in ("/tmp", HOME)),
         ],
         "linux": {
             "namespaces": [{"type": kind} for kind in _NAMESPACES],
@@ -65,6 +73,6 @@ def oci(image: Image, shape: Shape, *, user: int | None, open_files: int, tun: b
             "gidMappings": ids,
             "maskedPaths": [f"/proc/{name}" for name in _MASKED],
             "readonlyPaths": [f"/proc/{name}" for name in _READ_ONLY],
-            "seccomp": seccomp.profile(LISTENER),
+            "seccomp": seccomp.profile(str(LISTENER)),
         },
     }

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import stat
 from pathlib import Path
 
 from ... import linux
@@ -16,33 +17,42 @@ from . import spec
 _CPUS = "sys/devices/system/cpu"
 
 
-def enter(image: Image, shape: Shape, bundle: Path, ports: Path, user: int | None) -> int:
-    """Enter the namespaces and fill ``bundle``. Returns the device on which the files gate must answer."""
+def enter(image: Image, shape: Shape, ports: Path, user: int) -> int:
+    """Enter the namespaces and fill the bundle. Returns the device on which the files gate must answer."""
     os.umask(0o022)
     linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
     make_read_only(Path("/sys/fs/cgroup"))  # Or runc would move the guest out from under its limits.
-    linux.mount("tmpfs", bundle, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=700")
-    root = bundle / spec.ROOT
-    write_root(image, root)
-    for folder in spec.EARLY_SCRATCH:  # runc gives a tmpfs the mode of the folder that it covers.
-        Path(f"{root}{folder}").chmod(0o1777)
-    _write_cpus(root / _CPUS, shape.cpus)
-    for source, target in mounts(image):
-        linux.mount(source, f"{root}{target}", flags=linux.MS_BIND | linux.MS_REC)
+    linux.mount("tmpfs", spec.BUNDLE, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=711")
+    write_root(image, spec.ROOT)
+    _write_cpus(spec.ROOT / _CPUS, shape.cpus)
 
-    # Only a capability opens this folder. It is read-only, so not even its owner can change its mode.
-    private = Path(f"{root}{PRIVATE}")
+    # Only a capability opens this folder. It will be read-only, so not even its owner can change its mode.
+    private = Path(f"{spec.ROOT}{PRIVATE}")
     linux.mount("tmpfs", private, "tmpfs", data="mode=0")
     for name in ("shares", "ports", "image"):
         (private / name).mkdir()
+    if user:  # Before anything of the host's is mounted there.
+        _give(spec.ROOT, user)
+        _give(ports, user)
     linux.mount(ports, private / "ports", flags=linux.MS_BIND)
-    make_read_only(root)  # The mounts beneath it: the root itself is only a folder as yet.
+    for source, target in mounts(image):
+        linux.mount(source, f"{spec.ROOT}{target}", flags=linux.MS_BIND | linux.MS_REC)
+    make_read_only(spec.ROOT)  # The mounts beneath it: the root itself is only a folder as yet.
 
     open_files = min(OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    tun = os.access(spec.TUN, os.R_OK | os.W_OK)
+    tun = os.access(spec.TUN, os.R_OK | os.W_OK) and bool(
+        not user or os.stat(spec.TUN).st_mode & stat.S_IWOTH
+    )
     config = spec.oci(image, shape, user=user, open_files=open_files, tun=tun)
-    (bundle / "config.json").write_text(json.dumps(config))
+    (spec.BUNDLE / "config.json").write_text(json.dumps(config))
     return mount_shares(private / "shares")
+
+
+def _give(top: Path, user: int) -> None:
+    os.lchown(top, user, user)
+    for folder, folders, files in os.walk(top):
+        for name in (*folders, *files):
+            os.lchown(os.path.join(folder, name), user, user)
 
 
 def _write_cpus(folder: Path, count: int) -> None:
