@@ -45,7 +45,8 @@ def verify_notebook(state: Path, path: Path, export: Path | None, public: str | 
     reader = LogReader(export or log_path(state, found["audit_id"]))
     if fault := _stamp_fault(found, verdict, reader) or _code_fault(cells, reader):
         return replace(verdict, status=fault[0], text=fault[1])
-    text = f"The notebook's code is what ran under {found['isolation']}. Its log has {verdict.text}"
+    weaker = " (weaker)" if found["isolation"] == "container" else ""
+    text = f"The notebook's code is what ran under {found['isolation']}{weaker}. Its log has {verdict.text}"
     return replace(verdict, text=text)
 
 

@@ -235,7 +235,7 @@ def try_kernel(kernel: str) -> Finding:
     isolation = show_isolation(status["isolation"])
     text = f"A cell ran with {isolation} isolation, and could not see a file beside its project."
     if status["gpus"]:
-        start = "started cold" if status["start"] == "cold" else "was restored from a snapshot"
+        start = "started cold" if status["boot"] == "cold" else "was restored from a snapshot"
         text += f" It had {', '.join(status['gpus'])}, and {start}."
     return "ok", text
 

@@ -169,7 +169,7 @@ class Sandbox:
         caveat = self.backend.caveat
         return {
             "isolation": self.backend.name,
-            "start": "cold" if self.cold else "snapshot",
+            "boot": "cold" if self.cold else "snapshot",
             "gpus": list(self.backend.gpus),
             "weaker": [*([caveat] if caveat else []), *self.cgroup.weaker.values()],
         }

@@ -22,7 +22,8 @@ export function summaryOf(kernel: Kernel): Summary {
     case 'running': {
       const { isolation } = standing.status;
       if (isolation === 'container') {
-        const text = 'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';
+        const text =
+          'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';
         return { tone: 'warning', icon: hollowShieldIcon, label: 'Container (weaker)', text };
       }
       const where = isolation === 'gvisor' ? 'gVisor' : `a ${isolationName(isolation)}`;

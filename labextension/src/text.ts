@@ -60,6 +60,10 @@ export function baseName(path: string): string {
 }
 
 export function isolationName(isolation: string): string {
-  const names: Record<string, string> = { gvisor: 'gVisor', microvm: 'microVM', container: 'container (weaker)' };
+  const names: Record<string, string> = {
+    gvisor: 'gVisor',
+    microvm: 'microVM',
+    container: 'container (weaker)',
+  };
   return Object.hasOwn(names, isolation) ? (names[isolation] as string) : inert(isolation);
 }

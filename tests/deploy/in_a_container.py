@@ -48,7 +48,7 @@ def commands(kernel, code):
 def test_it_is_called_weaker_wherever_it_is_named(kernel):
     assert "a container (weaker" in kernel.reply(kernel.client.kernel_info())["banner"]
     for said in (kernel.status(), kernel.records("sandbox")[0]):
-        assert said["weaker"][0].startswith("A container is weaker") and said["start"] == "cold"
+        assert said["weaker"][0].startswith("A container is weaker") and said["boot"] == "cold"
     assert "container (weaker)" in command("ps").stdout
     assert "container (weaker)" in command("audit", "list").stdout
     assert "weaker: A container is weaker" in command("audit", "show", kernel.id).stdout

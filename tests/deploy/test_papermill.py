@@ -93,7 +93,11 @@ def test_the_how_to(sandbox_home, examples, monkeypatch):
         (lambda nb: nb.metadata.sandbox.update(isolation="microvm"), "tampered", "another isolation"),
         (lambda nb: nb.cells[2].update(source='region = "west"'), "tampered", "cell 2 is not the code"),
         (lambda nb: nb.cells.pop(), "tampered", "lacks the log's cell 4"),
-        (lambda nb: nb.cells.append(nbformat.from_dict(nb.cells[3] | {"id": "more"})), "tampered", "never ran"),
+        (
+            lambda nb: nb.cells.append(nbformat.from_dict(nb.cells[3] | {"id": "more"})),
+            "tampered",
+            "never ran",
+        ),
     ],
 )
 def test_a_changed_notebook_does_not_verify(examples, tmp_path, edit, status, words):

@@ -20,7 +20,7 @@ def test_setup_installs_a_kernel_that_restores_from_a_snapshot(sandbox_home, sta
     assert gpu.examine(sandbox_home)[0]
 
     kernel = start(**spec.metadata["kernel_provisioner"]["config"])
-    assert (kernel.status()["start"], len(kernel.records("sandbox")[0]["gpus"])) == ("snapshot", 3)
+    assert (kernel.status()["boot"], len(kernel.records("sandbox")[0]["gpus"])) == ("snapshot", 3)
     for device in kernel.value(DEVICES):
         kernel.value(OPENS.format(device))
     assert kernel.value("os.popen('nvidia-smi').read()") == "made up\n"
@@ -37,10 +37,12 @@ def test_where_runsc_cannot_save_the_start_is_cold_and_says_so(start):
     assert "starts cold" in first.stderr and "`preload`" in first.stderr
     assert eval(first.text) == ["/dev/nvidia-uvm", "/dev/nvidia2", "/dev/nvidiactl"]
     kernel.value(OPENS.format("/dev/nvidia2"))
-    assert kernel.value("import sys; 'eager' in sys.modules")
+    assert "/dev/nvidiactl" in kernel.value(
+        "[os.path.realpath(each) for each in glob.glob('/proc/self/fd/*')]"
+    )
     assert kernel.value("os.environ['LD_LIBRARY_PATH']") == "/.sandbox/gpu/lib:/mine"
     record = kernel.records("sandbox")[0]
-    assert (record["isolation"], record["start"], record["gpus"]) == ("gvisor", "cold", ["GPU 0 (Tesla T0)"])
+    assert (record["isolation"], record["boot"], record["gpus"]) == ("gvisor", "cold", ["GPU 0 (Tesla T0)"])
     assert "gVisor, with GPU 0 (Tesla T0)" in kernel.reply(kernel.client.kernel_info())["banner"]
     kernel.value("_ = os.system('/bin/true seen > out.txt')")
     assert ["/bin/true", "seen"] in [each["argv"] for each in kernel.records("exec")]
