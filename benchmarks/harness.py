@@ -19,6 +19,7 @@ import zmq
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
+from kernel_provisioner.backends.cgroups.descendants import address_spaces
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.state import remove_tree
 from kernel_provisioner.supervisor import client
@@ -162,9 +163,10 @@ class Bench:
 def pss(processes: list[psutil.Process]) -> int:
     """Of these and all their descendants."""
     total = 0
-    for each in {each for parent in processes for each in (parent, *parent.children(recursive=True))}:
+    pids = {each.pid for parent in processes for each in (parent, *parent.children(recursive=True))}
+    for pid in address_spaces(pids):
         with suppress(psutil.NoSuchProcess):
-            total += each.memory_full_info().pss
+            total += psutil.Process(pid).memory_full_info().pss
     return total
 
 

@@ -1,11 +1,15 @@
 """What a process's descendants use, from /proc: the estimate for where no cgroup counts it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ...linux import libc
+
 _TICKS = os.sysconf("SC_CLK_TCK")
+_KCMP = {"x86_64": 312, "aarch64": 272}.get(os.uname().machine, -1)
+_KCMP_VM = 1
 
 
 def _stats(ancestor: int) -> Iterator[tuple[int, list[bytes]]]:
@@ -27,10 +31,24 @@ def cpu_seconds(ancestor: int) -> float:
     return sum(int(ticks) for _, fields in _stats(ancestor) for ticks in fields[11:15]) / _TICKS
 
 
+def address_spaces(pids: Iterable[int]) -> Iterator[int]:
+    """One process for each. gVisor runs a guest's process as several that share theirs.
+
+    Where Linux will not compare two processes, both are given.
+    """
+    by_size: dict[bytes, list[int]] = {}
+    for pid in pids:
+        with suppress(OSError):
+            alike = by_size.setdefault(Path(f"/proc/{pid}/statm").read_bytes().partition(b" ")[0], [])
+            if all(libc.syscall(_KCMP, pid, other, _KCMP_VM, 0, 0) for other in alike):
+                alike.append(pid)
+                yield pid
+
+
 def memory(ancestor: int) -> int:
     """Anonymous and shared memory, each page counted once however many of them map it."""
     total = 0
-    for pid, _ in _stats(ancestor):
+    for pid in address_spaces(pid for pid, _ in _stats(ancestor)):
         with suppress(OSError):
             for line in Path(f"/proc/{pid}/smaps_rollup").read_bytes().splitlines():
                 if line.startswith((b"Pss_Anon:", b"Pss_Shmem:")):
