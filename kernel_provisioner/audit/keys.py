@@ -7,15 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
-
-# cryptography would import this on first use, which is on every kernel's start path.
-from cryptography.hazmat.backends.openssl import backend as _backend  # noqa: F401
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from ..state import private_directory
 from .record import AuditError
 
 _SEED_LENGTH = 32
+
+# The first signature imports and sets up much. Each warden would otherwise pay for that as a kernel starts.
+Ed25519PrivateKey.from_private_bytes(bytes(_SEED_LENGTH)).sign(b"")
 
 
 class SigningKey:
