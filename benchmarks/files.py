@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from kernel_provisioner import linux
+from kernel_provisioner.backends.gvisor.spec import name_cache
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.link import Link
 from kernel_provisioner.state import state_home
@@ -67,6 +69,7 @@ def _bare(project: Path, code: str) -> float:
         }
         (work / "config.json").write_text(json.dumps(spec))
         flags = [f"--root={work}/runsc", "--ignore-cgroups", "--network=none", "--overlay2=none"]
+        flags.append(name_cache(resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         command = [str(runsc), *flags, "run", f"--bundle={work}", work.name]
         theirs.send({"printed": subprocess.check_output(command, text=True)})
 

@@ -1,6 +1,7 @@
 """Snapshots and restores with runsc."""
 
 import os
+import resource
 import socket
 import subprocess
 from collections.abc import Callable
@@ -30,7 +31,8 @@ class Gvisor(Backend):
 
     def __init__(self, state: Path) -> None:
         self._runsc = str(find_runsc(state))
-        self._flags: tuple[str, ...] = spec.FLAGS
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        self._flags: tuple[str, ...] = (*spec.FLAGS, spec.name_cache(descriptors))
 
     def identity(self, image: Image, shape: Shape) -> object:
         # gVisor keeps what it knows of the folders that running programs came from.

@@ -28,6 +28,7 @@ CAPABILITIES = [
     )
 ]
 OPEN_FILES = 65536
+_MAX_NAMES = 4000  # Each is an open file that the end of a sandbox must close.
 
 FLAGS = (
     f"--root={STAGE / 'runsc'}",
@@ -38,6 +39,14 @@ FLAGS = (
     "--overlay2=root:memory",  # The agent makes mount points, and then makes the root read-only.
     f"--pod-init-config={INIT_CONFIG}",
 )
+
+
+def name_cache(descriptors: int) -> str:
+    """The flag for how many names gVisor keeps, given runsc's limit on descriptors. Each takes up to three.
+
+    With its own 1,000, a walk over a larger project opens each file through the files gate every time.
+    """
+    return f"--dcache={min(_MAX_NAMES, descriptors // 5)}"
 
 
 def oci(image: Image) -> dict[str, Any]:
