@@ -11,7 +11,7 @@ from mcp.types import CallToolResult, ToolAnnotations
 from pydantic import Field
 
 from ..errors import SandboxError
-from ..sandbox import AsyncSandbox
+from ..sandbox import AsyncSandbox, Result
 from . import mcp_content as content
 
 _INSTRUCTIONS = """\
@@ -26,15 +26,29 @@ class _Session:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._box: AsyncSandbox | None = None
-        self._starting = asyncio.Lock()
+        self._starting: asyncio.Task[AsyncSandbox] | None = None
+        self.last_cell = 1
+
+    async def _started(self) -> AsyncSandbox:
+        """A first start builds a snapshot, and goes on if the client gives up. One that fails is repeated."""
+        if self._starting is None or (self._starting.done() and self._starting.exception()):
+            self._box = AsyncSandbox(**self._settings)
+            self._starting = asyncio.create_task(self._box.start())
+        return await asyncio.shield(self._starting)
 
     async def answer(self, call: Callable[[AsyncSandbox], Awaitable[CallToolResult]]) -> CallToolResult:
         try:
-            async with self._starting:
-                self._box = self._box or await AsyncSandbox(**self._settings).start()
-            return await call(self._box)
+            return await call(await self._started())
         except (SandboxError, OSError) as error:
             return content.of_text(str(error), failed=True)
+
+    async def run(self, call: Callable[[AsyncSandbox], Awaitable[Result]]) -> CallToolResult:
+        async def shown(box: AsyncSandbox) -> CallToolResult:
+            result = await call(box)
+            self.last_cell = result.cell or self.last_cell
+            return content.of_result(result)
+
+        return await self.answer(shown)
 
     async def close(self) -> None:
         if self._box:
@@ -54,33 +68,23 @@ def _server(session: _Session, project: str | None) -> MCPServer[Any]:
         code: Annotated[str, Field(description="Python, with IPython's magics.")],
     ) -> CallToolResult:
         """Run Python as a notebook's cell. Gives its output, last expression, plots and error."""
-
-        async def call(box: AsyncSandbox) -> CallToolResult:
-            return content.of_result(await box.run(code))
-
-        return await session.answer(call)
+        return await session.run(lambda box: box.run(code))
 
     @server.tool()
     async def run_shell(
         command: Annotated[str, Field(description="A command line. It gets no input.")],
     ) -> CallToolResult:
         """Run a shell command in the project. Gives its output, and its exit code unless that is 0."""
-
-        async def call(box: AsyncSandbox) -> CallToolResult:
-            return content.of_result(await box.shell(command))
-
-        return await session.answer(call)
+        return await session.run(lambda box: box.shell(command))
 
     @server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
     async def show_changes(
-        cell: Annotated[
-            int, Field(ge=1, description="From this call on. Calls that ran code count from 1.")
-        ] = 1,
+        last_call: Annotated[bool, Field(description="Only what the last code or command did.")] = False,
     ) -> CallToolResult:
         """Show which of the project's files the code has changed, with a diff of each."""
 
         async def call(box: AsyncSandbox) -> CallToolResult:
-            return content.of_changes(await box.diff(cell))
+            return content.of_changes(await box.diff(session.last_cell if last_call else 1))
 
         return await session.answer(call)
 

@@ -6,7 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -22,11 +22,24 @@ T = TypeVar("T")
 _Errands = queue.SimpleQueue[Callable[[], object] | None]
 
 
+class _SameThread(ThreadPoolExecutor):
+    """The loop serves one sandbox, so it may block. A real pool refuses work once Python begins to exit."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            future.set_result(work(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 class _Loop:
     """Runs until ``stop``, and then until the sandbox is closed and each call has had its answer."""
 
     def __init__(self, box: AsyncSandbox) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_SameThread())
         self._stopping = asyncio.Event()
         self._lock = threading.RLock()
         self._stopped = False

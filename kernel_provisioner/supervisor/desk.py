@@ -81,6 +81,8 @@ class Desk:
             elif op == "kill":
                 self._end(lost("killed", "Someone stopped this sandbox.", orderly=True))
                 answer = {}
+            elif op == "timeout" and watch:  # Even if it has ended: the cell itself is then told why.
+                answer = self._timeout(watch, str(request.get("request")), request.get("seconds"))
             elif watch is None or watch.ended:
                 raise SandboxError("That sandbox has ended. Restart its kernel.")
             elif op in ("allow", "revoke"):
@@ -88,8 +90,6 @@ class Desk:
             elif op == "undone":
                 watch.record("policy", {"action": "undo", "detail": str(request.get("detail"))[:1000]})
                 answer = {}
-            elif op == "timeout":
-                answer = self._timeout(watch, str(request.get("request")), request.get("seconds"))
             elif op == "interrupt":
                 watch.clocks.interrupt(str(request.get("request"))[:_MAX_ID])
                 answer = {}

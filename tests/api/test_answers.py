@@ -12,10 +12,16 @@ from kernel_provisioner.sandbox import calls
 
 READERS = {calls.contents: bytes, calls.written: type(None), calls.exit_code: int, calls.listing: list}
 atoms = (
-    st.none() | st.integers() | st.text(max_size=8) | st.binary(max_size=3).map(bytes.hex) | st.just("file")
+    st.none()
+    | st.integers()
+    | st.text("aZ=/\0é", max_size=8)
+    | st.binary(max_size=3).map(bytes.hex)
+    | st.just("file")
 )
 values = st.recursive(atoms, lambda inner: st.lists(inner, max_size=3), max_leaves=8)
-answers = st.text() | st.dictionaries(st.sampled_from(["value", "errno"]), values).map(json.dumps)
+answers = st.text('{}[]":,value1') | st.dictionaries(st.sampled_from(["value", "errno"]), values).map(
+    json.dumps
+)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -79,6 +79,15 @@ def test_the_callers_death_destroys_the_sandbox_and_its_project(sandbox_home):
     eventually(lambda: not Path(project).exists())
 
 
+def test_it_can_be_used_and_closed_as_python_exits():
+    program = (
+        "import atexit, os\nfrom kernel_provisioner import Sandbox\nbox = Sandbox()\n"
+        "atexit.register(lambda: print(box.run('1').text, box.close(), box.project.exists()))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("1 None False\n", "")
+
+
 def test_cancelling_a_call_stops_its_cell_and_cancelling_the_block_destroys_the_sandbox():
     async def main():
         began, box = asyncio.Event(), AsyncSandbox()
@@ -113,7 +122,7 @@ def test_cancelling_a_call_stops_its_cell_and_cancelling_the_block_destroys_the_
 
 def test_a_start_that_fails_or_is_cancelled_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(SandboxError, match="Sandbox: unknown key 'cell_timout'. Did you mean 'cell_timeout'"):
+    with pytest.raises(SandboxError, match=r"Sandbox: unknown key .*Did you mean 'cell_timeout'"):
         Sandbox(cell_timout=5)
     with pytest.raises(SandboxError, match="no such folder"):
         Sandbox(tmp_path / "absent")

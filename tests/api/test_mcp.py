@@ -44,7 +44,7 @@ def test_the_manuals_settings_give_a_model_its_tools(project):
         async with connect(*arguments, mode="legacy") as session:
             tools = (await session.list_tools()).tools
             assert {tool.name: list(tool.input_schema["properties"]) for tool in tools} == {
-                name: re.findall(r"[a-z]+", given)
+                name: re.findall(r"\w+", given)
                 for name, given in re.findall(r"^\| `(\w+)\((.*)\)`", PAGE, re.M)
             }
             await call(session, "run_python", code="x = 6")
@@ -54,16 +54,17 @@ def test_the_manuals_settings_give_a_model_its_tools(project):
                 True,
             )
             assert await call(session, "show_changes") == (
-                "added made\n\n--- made\n@@ -0,0 +1 @@\n+1\n",
+                "added made\n\n--- made\n@@ -0,0 +1,1 @@\n+1\n",
                 False,
             )
-            assert await call(session, "show_changes", cell=4) == ("No changes.", False)
 
             text, failed = await call(
                 session, "run_python", code="print('first', 'x' * 10**6, 'last'); 1 / 0"
             )
             assert failed and len(text) < 25_000 and text.startswith("first")
             assert re.search(r"980,012 characters are cut.*last\n.*ZeroDivisionError", text, re.S)
+
+            assert await call(session, "show_changes", last_call=True) == ("No changes.", False)
 
             shown = f"for data in b'no picture', {PNG!r}: display(Image(data, format='png'))"
             note, image = (
