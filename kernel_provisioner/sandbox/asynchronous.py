@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from ..errors import SandboxError
 from ..policy.hosts import parse_rule
-from . import calls, terms
+from . import calls, launch
 from .channels import Cell
 from .kernel import Kernel
 from .outputs import Outputs, error_of
@@ -35,7 +35,7 @@ class AsyncSandbox:
     """
 
     def __init__(self, project: PathName | None = None, **settings: Any) -> None:
-        self._kernel = Kernel(terms.checked({"project": project, **settings}, "Sandbox"))
+        self._kernel = Kernel(launch.checked({"project": project, **settings}, "Sandbox"))
         self._notes: list[str] = []
 
     @property
@@ -47,7 +47,7 @@ class AsyncSandbox:
     def project(self) -> Path | None:
         """The shared folder, which has this path inside too. None if ``project_mode`` is ``none``."""
         self._kernel.check_started()
-        project = self._kernel.terms.claim.project
+        project = self._kernel.launch.claim.project
         return Path(project) if project else None
 
     async def start(self) -> Self:
@@ -120,7 +120,7 @@ class AsyncSandbox:
                 await _tell(callbacks.get("output"), output)
 
         async with kernel.turn():
-            seconds, note = (None, None) if timeout is None else kernel.terms.timeout(timeout)
+            seconds, note = (None, None) if timeout is None else kernel.launch.timeout(timeout)
             notes, self._notes = [*self._notes, *([f"{_NOTE}{note}\n"] if note else [])], []
             await kernel.begin(cell, seconds)
             if notes:
@@ -178,7 +178,7 @@ class AsyncSandbox:
 
     def _inside(self, path: PathName) -> str:
         self._kernel.check_open()
-        return str(Path(self._kernel.terms.claim.cwd, _bounded(os.fspath(path))))
+        return str(Path(self._kernel.launch.claim.cwd, _bounded(os.fspath(path))))
 
     async def _file_call(
         self,
@@ -232,7 +232,7 @@ class AsyncSandbox:
     async def new_task(self) -> None:
         """Begin a new task, with all of ``task_timeout`` before it."""
         async with self._kernel.turn():
-            self._kernel.terms.check_new_task()
+            self._kernel.launch.check_new_task()
             await asyncio.to_thread(self._kernel.ask, "new_task")
 
     async def restart(self, *, keep_clocks: bool = False) -> None:

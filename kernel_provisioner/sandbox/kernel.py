@@ -13,8 +13,8 @@ from typing import Any
 from ..errors import SandboxError
 from ..supervisor import client
 from .channels import Cell, Channels
+from .launch import Launch
 from .temporary import TemporaryProject
-from .terms import Terms
 from .trail import Trail
 
 CLOSED = "This sandbox has been closed. Make a new one."
@@ -24,7 +24,7 @@ _NOTICE = 2.0  # Seconds within which the channels close, if the desk has gone b
 
 
 class Kernel:
-    terms: Terms
+    launch: Launch
     trail: Trail
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -52,7 +52,7 @@ class Kernel:
     def ask(self, op: str, **fields: Any) -> dict[str, Any]:
         """Ask at the warden's desk. It blocks."""
         self.check_open()
-        return client.request({"op": op, "id": self.id, **fields}, self.terms.state)
+        return client.request({"op": op, "id": self.id, **fields}, self.launch.state)
 
     def check_open(self) -> None:
         if self._closing:
@@ -98,10 +98,10 @@ class Kernel:
             if "project" not in self._settings:
                 self._temporary = TemporaryProject()
             self._folder = self._temporary.path if self._temporary else Path(self._settings["project"])
-            terms = Terms(self.id, self._key, self._folder, self._settings)
-            self.trail = Trail(terms.state, self.id)
-            self._lease = await client.Lease.open(terms.state)
-            await self._launch(self._lease, terms, keep_clocks=False)
+            launch = Launch(self.id, self._key, self._folder, self._settings)
+            self.trail = Trail(launch.state, self.id)
+            self._lease = await client.Lease.open(launch.state)
+            await self._begin_sandbox(self._lease, launch, keep_clocks=False)
             self.started = True
 
     async def restart(self, keep_clocks: bool) -> None:
@@ -111,22 +111,24 @@ class Kernel:
     async def _restart(self, keep_clocks: bool) -> None:
         async with self._launching:
             assert self._lease
-            terms = Terms(self.id, self._key, self._folder, self._settings)
+            launch = Launch(self.id, self._key, self._folder, self._settings)
             await self._end_sandbox()
             if self._lease.broken:  # The supervisor knew the clocks, and which hosts were revoked.
                 raise SandboxError("This sandbox cannot be restarted, because its supervisor has stopped.")
-            await self._launch(self._lease, terms, keep_clocks)
+            await self._begin_sandbox(self._lease, launch, keep_clocks)
 
-    async def _launch(self, lease: client.Lease, terms: Terms, keep_clocks: bool) -> None:
+    async def _begin_sandbox(self, lease: client.Lease, launch: Launch, keep_clocks: bool) -> None:
         self._channels = channels = Channels(self._key)
         try:
             await channels.connect()
-            await lease.launch(terms.order, replace(terms.claim, keep_clocks=keep_clocks), channels.listeners)
+            await lease.launch(
+                launch.order, replace(launch.claim, keep_clocks=keep_clocks), channels.listeners
+            )
             await channels.ready()
         except BaseException:
             channels.close()
             raise
-        self.terms = terms
+        self.launch = launch
 
     async def _end_sandbox(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -106,7 +106,7 @@ def test_a_timeout_stops_a_command_and_holds_for_that_call_alone(box):
 def test_each_way_of_giving_up_stops_the_cell_and_keeps_the_variables(box, sandbox_home):
     box.run("kept = 1")
     result = box.run(FOREVER, on_stdout=lambda _: box.interrupt())
-    assert result.error.name == "KeyboardInterrupt"
+    assert result.error.name == "KeyboardInterrupt" and "survived" in result.error.value
     with pytest.raises(ZeroDivisionError):
         box.run(FOREVER, on_stdout=lambda _: 1 / 0)
     press = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from kernel_provisioner import AsyncSandbox, Sandbox, SandboxError, audit
+from kernel_provisioner import AsyncSandbox, Sandbox, SandboxError, audit, serving
 from kernel_provisioner.policy import resolve
-from kernel_provisioner.sandbox.terms import Terms
+from kernel_provisioner.sandbox.launch import Launch
 from kernel_provisioner.supervisor import client
 from tests.kernels import ROOT, eventually
 from tests.leftovers import Footprint
@@ -143,7 +143,7 @@ def test_a_start_that_fails_or_is_cancelled_leaves_nothing(tmp_path, monkeypatch
 def test_the_default_profile_does_not_weaken_a_hostile_one(tmp_path, project, monkeypatch):
     (tmp_path / "policy.toml").write_text('profile = "hostile"')
     monkeypatch.setenv("JUPYTER_SANDBOX_POLICY", str(tmp_path / "policy.toml"))
-    assert Terms("id", b"key", project, {}).order.isolation == "microvm"
+    assert Launch("id", b"key", project, {}).order.isolation == "microvm"
 
 
 def test_a_longer_timeout_stays_under_the_projects_file(project):
@@ -155,11 +155,14 @@ def test_a_longer_timeout_stays_under_the_projects_file(project):
             box.new_task()
 
 
-def test_the_warden_holds_a_caller_to_the_administrators_ceilings(tmp_path, monkeypatch):
+def test_the_warden_holds_a_caller_to_the_administrators_ceilings(tmp_path, project, monkeypatch):
     admin = tmp_path / "admin.toml"
-    admin.write_text('[ceilings]\ncell_timeout = 20\ntask_gap = 60\nallow_hosts = ["example.test"]')
+    ceilings = f'cell_timeout = 20\ntask_gap = 60\nallow_hosts = ["example.test"]\nproject = "{project}"'
+    admin.write_text(f"[ceilings]\n{ceilings}")
+    monkeypatch.setattr(serving, "ADMIN_FILE", admin)
     monkeypatch.setitem(resolve.__kwdefaults__, "admin_file", admin)
     with Sandbox(cell_timeout=0.3) as box:
+        assert box.project.parent == project
         assert box.run("import time; time.sleep(0.6)").error.name == "CellTimeout"
         result = box.run("import time; time.sleep(0.6)", timeout="1h")
         assert result.ok and "cell_timeout of 20s" in result.stderr

@@ -22,7 +22,7 @@ def checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
     return given | paths | ({"python": os.path.abspath(python)} if python else {})
 
 
-class Terms:
+class Launch:
     """What holds for one start. Every file of the policy is read afresh."""
 
     state: Path
