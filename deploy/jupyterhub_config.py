@@ -1,0 +1,42 @@
+"""JupyterHub on one machine, with sandboxed kernels only. See docs/deployment.md.
+
+It expects the machine's service to be running, and this Hub to be installed in the same environment as
+jupyter-sandbox. Members of the Unix group `jupyter` log in with their passwords.
+"""
+
+import asyncio
+import os
+import pwd
+import subprocess
+import sys
+from pathlib import Path
+
+c = get_config()  # noqa: F821
+
+c.JupyterHub.bind_url = "http://127.0.0.1:8000"  # Put a TLS proxy in front, or set ssl_cert and ssl_key.
+c.PAMAuthenticator.allowed_groups = {"jupyter"}
+
+
+async def make_work_folder(spawner):
+    """A home folder is never a project. As the user, because root must follow no link of theirs."""
+    user = pwd.getpwnam(spawner.user.name)
+    command = ["mkdir", "-p", "-m", "700", os.path.join(user.pw_dir, "work")]
+    await asyncio.to_thread(
+        subprocess.run, command, user=user.pw_uid, group=user.pw_gid, extra_groups=[], check=True
+    )
+
+
+c.Spawner.pre_spawn_hook = make_work_folder
+c.Spawner.notebook_dir = "~/work"
+c.Spawner.cmd = [str(Path(sys.prefix, "bin/jupyterhub-singleuser"))]
+c.Spawner.environment = {
+    "JUPYTER_SANDBOX_SERVICE": "/run/jupyter-sandbox/socket",
+    # The kernels' sockets go here. A socket's path is too short for the default with a long user name.
+    "JUPYTER_RUNTIME_DIR": lambda spawner: os.path.expanduser(f"~{spawner.user.name}/.jupyter/run"),
+}
+c.Spawner.args = ["--KernelManager.transport=ipc"]  # Any user could read a kernel's output from a TCP port.
+
+# The locked-down mode. Without these lines, users also get ordinary kernels and terminals.
+c.Spawner.args += ["--ServerApp.kernel_spec_manager_class=kernel_provisioner.server.lockdown.SandboxedOnly"]
+c.Spawner.disable_user_config = True
+c.Spawner.environment["PYTHONNOUSERSITE"] = "1"
