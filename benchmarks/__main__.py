@@ -41,7 +41,7 @@ from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.supervisor import client
 
-from . import api, cells, container, files, load, network, starts
+from . import api, cells, container, files, load, network, service, starts
 from .harness import ROOT, Bench, temporary_home
 from .rows import Row, table
 
@@ -49,6 +49,7 @@ _USUAL = (
     *(starts.start, api.api, starts.imports, starts.restart, starts.papermill, starts.shutdown),
     *(cells.cells, files.files, files.size, network.network, cells.auditing),
     *(load.memory, load.growth, load.neighbour, starts.restore, starts.microvm, container.container),
+    service.service,
 )
 _EXTRA = (load.endurance, cells.log)
 _GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {each.__name__: each for each in (*_USUAL, *_EXTRA)}

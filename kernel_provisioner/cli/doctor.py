@@ -202,14 +202,12 @@ def try_kernel(kernel: str) -> Finding:
 
     from jupyter_client.manager import KernelManager
 
-    from ..policy import places
-    from ..policy.layers import read_admin
+    from ..policy.layers import temporary_parent
     from ..supervisor.client import request
 
-    allowed = read_admin(serving.ADMIN_FILE, places.home_of(os.environ))[1].get("project", ())
-    if serving.socket_path():  # It may have a /tmp of its own.
-        allowed = allowed or (os.getcwd(), places.home_of(os.environ))
-    parent = next((each for each in allowed if os.access(each, os.W_OK)), None)
+    parent = temporary_parent()
+    if serving.socket_path() and not parent and os.access(".", os.W_OK):  # It may have a /tmp of its own.
+        parent = os.getcwd()
     with tempfile.TemporaryDirectory(prefix="jupyter-sandbox-doctor-", dir=parent) as folder:
         project, outside = Path(folder, "project"), Path(folder, "outside")
         project.mkdir()

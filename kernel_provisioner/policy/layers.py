@@ -118,6 +118,16 @@ def read_admin(path: Path, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return parse_terms(terms, home)
 
 
+def temporary_parent() -> str | None:
+    """Where a temporary project must go, if the administrator keeps projects within some folders."""
+    allowed = read_admin(serving.ADMIN_FILE, places.home_of(os.environ))[1].get("project", ())
+    from tempfile import gettempdir
+
+    if any(map(places.real(gettempdir()).is_relative_to, allowed)):
+        return None
+    return next((each for each in allowed if os.access(each, os.W_OK)), None)
+
+
 def parse_terms(terms: Terms, home: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Defaults and ceilings, in a policy's units."""
     path = Path(terms.file)

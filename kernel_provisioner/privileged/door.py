@@ -15,7 +15,7 @@ from pathlib import Path
 from .. import link, linux
 from ..backends import cgroups
 from ..errors import SandboxError
-from .folders import Site, check_roots_alone
+from .folders import Site
 from .identity import Identity
 from .porter import Deputise, Porter, Supervise
 
@@ -38,7 +38,6 @@ def serve(site: Site, path: Path, programs: Programs, ready: Callable[[], None])
     """Serve until SIGTERM or SIGINT, and return once every sandbox has ended and its log is closed."""
     site.prepare()
     path.parent.mkdir(parents=True, exist_ok=True)
-    check_roots_alone(path.parent)
     with suppress(FileNotFoundError, ConnectionRefusedError), link.connect(path):
         raise SandboxError(f"A service already listens at {path}.")
     lock = _lock(site.state / "lock")
@@ -48,8 +47,9 @@ def serve(site: Site, path: Path, programs: Programs, ready: Callable[[], None])
     if os.waitpid(door.fork_own("sandbox-prepare", programs.prepare), 0)[1]:
         raise SandboxError("The service's own user cannot start. The reason is above.")
     path.unlink(missing_ok=True)
+    umask = os.umask(0o111)  # Not chmod: in a pod, the caller can put a link in the socket's place.
     with link.listen(path) as listener:
-        path.chmod(0o666)
+        os.umask(umask)
         try:
             door.run(listener, ready)
         finally:
@@ -58,7 +58,10 @@ def serve(site: Site, path: Path, programs: Programs, ready: Callable[[], None])
 
 
 def _lock(path: Path) -> int:
-    lock, deadline = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + _HANDOVER
+    lock, deadline = (
+        os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600),
+        time.monotonic() + _HANDOVER,
+    )
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

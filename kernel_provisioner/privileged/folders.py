@@ -31,13 +31,20 @@ class Site:
     account: Identity  # The service's own user.
 
     def prepare(self) -> None:
-        self.state.mkdir(parents=True, exist_ok=True)
-        for folder in (self.state, *self.state.parents):
+        """Kubernetes hands over a volume that is open to all, so root's own folders are closed here."""
+        self.state.parent.mkdir(parents=True, exist_ok=True)
+        for folder in self.state.parents:
             check_roots_alone(folder)
-        for name in ("", "runtimes", "runtimes/firecracker", "users", "devices"):
-            (self.state / name).mkdir(exist_ok=True)
-            check_roots_alone(self.state / name)
-            (self.state / name).chmod(0o755)
+        for folder in (
+            self.state / name for name in ("", "runtimes", "runtimes/firecracker", "users", "devices")
+        ):
+            folder.mkdir(exist_ok=True)
+            if folder.lstat().st_uid != 0:
+                raise SandboxError(f"{folder} does not belong to root. Give --state a folder of its own.")
+            folder.chmod(0o755)
+        for each in (self.state / "runtimes").rglob("*"):
+            if each.exists():
+                check_roots_alone(each)
         if closed := [each for each in self.state.parents if not each.stat().st_mode & stat.S_IXOTH]:
             raise SandboxError(f"Users cannot reach {self.state}, since {closed[0]} is closed to them.")
         for name, mode in (("keys", 0o711), ("ledger", 0o700)):
@@ -63,16 +70,18 @@ class Site:
                     draft.rename(folder)
                 except OSError:
                     folder.stat()  # The same user, in other groups, has another porter.
-        if (folder / "logs").lstat().st_uid != self.account.uid:
-            raise SandboxError(f"{folder} was made by a service with another --user. Use that one.")
+        for name in ("logs", "run"):
+            self._make_ours(folder / name, 0o755)
         return folder
 
     def _make_ours(self, folder: Path, mode: int) -> None:
         folder.mkdir(exist_ok=True)
         if folder.lstat().st_uid not in (0, self.account.uid):
             raise SandboxError(f"{folder} was made by a service with another --user. Use that one.")
-        for each in (folder, *folder.glob("audit.*")):  # `setup` or a kernel of root's may have made a key.
-            os.chown(each, self.account.uid, self.account.gid, follow_symlinks=False)
+        if ((status := folder.lstat()).st_uid, status.st_gid) != (self.account.uid, self.account.gid):
+            # It is new, or a pod's fsGroup has given all of it to the caller's group.
+            for each in (*folder.iterdir(), folder):
+                os.chown(each, self.account.uid, self.account.gid, follow_symlinks=False)
         folder.chmod(mode)
 
     def _let_in(self, folder: Path, uid: int) -> None:
@@ -93,6 +102,8 @@ class Site:
 def check_roots_alone(path: Path) -> None:
     """Refuse a file or folder that anyone else could change, or replace things in."""
     status = path.stat()
+    if os.statvfs(path).f_flag & os.ST_RDONLY and status.st_uid == 0:
+        return
     sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
     if status.st_uid != 0 or (status.st_mode & 0o022 and not sticky):
         raise SandboxError(f"Others than root can change {path}. Use `chown root` and `chmod go-w` on it.")

@@ -1,13 +1,10 @@
 """A project that lasts as long as its sandbox."""
 
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
-from .. import serving
-from ..policy import places
-from ..policy.layers import read_admin
+from ..policy.layers import temporary_parent
 from ..state import remove_tree
 
 # Waits for a line. If its input ends without one, the caller has died or let go of the sandbox, and the
@@ -18,18 +15,11 @@ for pause in 1 3 10; do
 done"""
 
 
-def _parent() -> Path:
-    """The usual place, unless the administrator keeps projects elsewhere."""
-    usual = Path(tempfile.gettempdir()).resolve()
-    granted = read_admin(serving.ADMIN_FILE, places.home_of(os.environ))[1].get("project", ())
-    if any(map(usual.is_relative_to, granted)):
-        return usual
-    return next((Path(each) for each in granted if os.access(each, os.W_OK)), usual)
-
-
 class TemporaryProject:
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="jupyter-sandbox-project-", dir=_parent()))
+        self.path = Path(
+            tempfile.mkdtemp(prefix="jupyter-sandbox-project-", dir=temporary_parent())
+        ).resolve()
         self._sweeper = subprocess.Popen(
             ["/bin/sh", "-c", _SWEEPER, "jupyter-sandbox-sweeper", self.path],
             cwd="/",

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..audit.record import MAX_LINE
 from ..audit.store import is_live
 from ..serving import user_name
+from .terms import STDERR
 
 _PRIORITY = 10 * 8 + 6  # authpriv.info, which only administrators read: records hold users' code.
 _MAX_MESSAGE = 8000  # Bytes. rsyslog's default limit is 8096.
@@ -29,7 +30,7 @@ def mark_of(log: Path) -> Path:
 
 
 class Forwarder:
-    def __init__(self, state: Path, syslog: Path) -> None:
+    def __init__(self, state: Path, syslog: str) -> None:
         self.sent = 0
         self.failing = False
         self._state = state
@@ -94,12 +95,19 @@ class Forwarder:
 
     def _send(self, log: Path, record: bytes) -> None:
         uid = int(log.parent.parent.name)
-        head = f"<{_PRIORITY}>jupyter-sandbox: user={user_name(uid)} uid={uid} kernel={log.stem} ".encode()
+        head = f"user={user_name(uid)} uid={uid} kernel={log.stem} ".encode()
+        if self._syslog == STDERR:
+            sys.stderr.buffer.write(b"audit: %b%b\n" % (head, record))
+            sys.stderr.buffer.flush()
+        else:
+            self._to_syslog(b"<%d>jupyter-sandbox: %b" % (_PRIORITY, head), record)
+        self.sent += 1
+
+    def _to_syslog(self, head: bytes, record: bytes) -> None:
         if len(head) + len(record) > _MAX_MESSAGE:
             record = record[: _MAX_MESSAGE - len(head) - _ENDING - 7] + b" [cut] " + record[-_ENDING:]
         if self._socket is None:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             self._socket.settimeout(_PATIENCE)
-            self._socket.connect(str(self._syslog))
+            self._socket.connect(self._syslog)
         self._socket.send(head + record)
-        self.sent += 1

@@ -43,7 +43,7 @@ class Post:
 def run(state: Path, options: Options, post: Post, listener: socket.socket | None) -> None:
     stopping: list[object] = []
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
-    forwarder = Forwarder(state, Path(options.syslog)) if options.syslog else None
+    forwarder = Forwarder(state, options.syslog) if options.syslog else None
     metrics = None
     if listener:
         from .metrics import Metrics

@@ -13,6 +13,8 @@ from ..policy.layers import parse_terms
 from ..policy.settings import MIN_MEMORY, canonical_names
 from ..privileged import Identity
 
+STDERR = "stderr"  # For `syslog`, where there is none, as in a container.
+
 # Where the administrator has set no ceiling. What these leave out needs a grant.
 _CEILINGS: dict[str, Any] = {
     "allow_hosts": ["*:*"],  # Every public host, and nothing local.
@@ -70,7 +72,7 @@ _OPTIONS: dict[str, Callable[[object], object]] = {
     "max_pool": _count,
     "pythons": lambda value: tuple(map(_absolute, values.texts(value))),
     "metrics": _address,
-    "syslog": _absolute,
+    "syslog": lambda value: STDERR if value == STDERR else _absolute(value),
 }
 
 

@@ -44,6 +44,7 @@ def vet(request: Message, terms: CallerTerms) -> tuple[Order, Claim]:
             f"{wish.python} is not among the Pythons that the administrator allows "
             f"({', '.join(terms.options.pythons)})."
         )
+    wish.home = os.path.normpath(wish.home)
     ceilings = terms.ceilings(Path(wish.home))
     policy = replace(_held_to(ceilings, claim.policy), audit_retention=terms.retention)
     if policy.project_mode == "none" and claim.project:

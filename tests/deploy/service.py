@@ -1,56 +1,19 @@
 """A real `jupyter sandbox serve`, and users for it: bare uids, with temporary homes."""
 
-import atexit
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
-import tempfile
-from functools import cache
 from pathlib import Path
 
+from benchmarks.service import open_folder, shared_python
+from kernel_provisioner import SandboxError
 from kernel_provisioner.state import remove_tree
 from tests.conftest import RUNTIMES
 from tests.kernels import PATIENCE, ROOT, eventually
 
 SERVICE_UID = 61500
-SYSTEM_PYTHON = "/usr/bin/python3"  # Unlike one in root's home, every user can run it.
-
-
-def _open_folder(prefix):
-    folder = Path(tempfile.mkdtemp(prefix=prefix))
-    folder.chmod(0o755)
-    return folder
-
-
-@cache
-def shared_python():
-    """An interpreter that has this package and that every user can run: ours, if it is one."""
-    trial = ["setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", "env", sys.executable]
-    if (
-        subprocess.run(
-            [*trial, "-c", "import kernel_provisioner.link"], cwd="/", capture_output=True
-        ).returncode
-        == 0
-    ):
-        return sys.executable
-    folder = _open_folder("jupyter-sandbox-env-")
-    atexit.register(remove_tree, folder)
-    uv, python = Path(sys.executable).with_name("uv"), folder / "bin/python"
-    subprocess.run([uv, "venv", "--quiet", "--python", SYSTEM_PYTHON, folder], check=True)
-    options = [
-        "--quiet",
-        "--link-mode=copy",
-        "--compile-bytecode",
-        "--constraints",
-        ROOT / "requirements-dev.txt",
-    ]
-    environ = os.environ | {"JUPYTER_SANDBOX_PANEL": "skip"}
-    wanted = ["--reinstall-package", "jupyter-sandbox", ROOT, "jupyter-server"]
-    subprocess.run([uv, "pip", "install", "--python", python, *options, *wanted], env=environ, check=True)
-    return str(python)
 
 
 class User:
@@ -92,10 +55,48 @@ class User:
         return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+class Caller(User):
+    """A user with a process that stays, and holds kernels. Its methods are the functions of caller.py."""
+
+    def __init__(self, service, uid, groups=()):
+        super().__init__(service, uid, groups)
+        for name in (
+            "tests/kernels.py",
+            "tests/deploy/caller.py",
+            "deploy/kernels/sandboxed-python/kernel.json",
+        ):
+            if not (copy := service.root / "code" / name).exists():  # The checkout may be closed to them.
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(ROOT / name, copy)
+        (service.root / "code/tests/__init__.py").touch()
+        environ = {"PYTHONPATH": str(service.root / "code"), "SANDBOX_TEST_PATIENCE": str(PATIENCE)}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = self.popen(self.python, "-m", "tests.deploy.caller", environ=environ, **pipes)
+
+    def ask(self, expression):
+        print(json.dumps(expression), file=self.process.stdin, flush=True)
+        answer = json.loads(self.process.stdout.readline())
+        if "refusal" in answer:
+            raise SandboxError(answer["refusal"])
+        return answer["value"]
+
+    def __getattr__(self, name):
+        return lambda *arguments, **options: self.ask(f"{name}(*{arguments!r}, **{options!r})")
+
+    def cell(self, kernel_id, code):
+        return self.ask(f"run({kernel_id!r}, {code!r})")
+
+    def close(self):
+        try:
+            self.process.communicate(timeout=PATIENCE)
+        finally:
+            self.process.kill()
+
+
 class Service:
     def __init__(self, config="", start=True):
         self.python = shared_python()
-        self.root = _open_folder("jupyter-sandbox-service-")
+        self.root = open_folder("jupyter-sandbox-service-")
         self.config, self.state = self.root / "sandbox.toml", self.root / "state"
         self.socket, self.log = self.root / "run/socket", self.root / "log"
         shutil.copytree(RUNTIMES / "runtimes", self.state / "runtimes", symlinks=True)
