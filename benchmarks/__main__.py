@@ -1,21 +1,6 @@
 """``make bench``: Sandboxed Python against a plain ipykernel, as a Markdown table and as JSON.
 
-Method
-    Both kernels run the same Python and packages, with bytecode present, in a temporary home. The sandbox
-    is gVisor with the default policy, so every gate, limit and log is on; a row says where it changes
-    ``pool_size`` or ``preload``.
-
-    One client drives both over TCP. A start is timed from ``start_kernel`` to the reply to a first cell,
-    sent at once: nothing calls ``wait_for_ready``, which takes 0.2 s whatever the kernel does. The client
-    redials every 5 ms, so that a plain kernel does not pay for binding its ports late. A cell is timed by
-    the client, until its reply and all of its output have arrived.
-
-    A measure and its baseline take turns, after one round that is thrown away: it builds the snapshot,
-    starts the supervisor and fills the caches. Before the next sample we wait until sandboxes have been
-    torn down and the pool is full. A ratio is one of medians. p95 is by nearest rank.
-
-    Where a plain kernel is no baseline, the table names another. "unaudited" is the same product under a
-    supervisor that this benchmark has patched; "direct bind" is a bare runsc.
+docs/performance.md states the method.
 
 It exits with 1 if a group could not be measured. A missed target shows in the table only.
 """

@@ -3,6 +3,7 @@
 import ast
 import multiprocessing
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -65,7 +66,7 @@ def _kernel(metadata: dict[str, Any], setup: str) -> Iterator[Callable[[str], fl
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     manager._kernel_spec = KernelSpec(argv=argv, language="python", metadata=metadata)
     with tempfile.TemporaryDirectory() as project:
-        manager.start_kernel(cwd=project)
+        manager.start_kernel(cwd=project, stderr=subprocess.DEVNULL)
         client = manager.client()
 
         def evaluate(expression: str, code: str = "") -> float:

@@ -161,7 +161,7 @@ def microvm(bench: Bench) -> Iterator[Row]:
             raise SandboxError("This machine is emulated.")
         client.prepare(policy)
     except SandboxError as error:
-        yield from (restored(note=str(error).partition(". ")[0]), answered())
+        yield from (restored(note=str(error).partition(". ")[0]), answered(note="the same"))
         return
     yield restored(bench.in_turns(10, partial(_restore, bench, policy))[0])
     ours, plain = time_starts(bench, {"isolation": "microvm", "pool_size": 0}, 0)
