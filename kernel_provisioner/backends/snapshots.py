@@ -107,7 +107,8 @@ def collect(state: Path) -> list[Path]:
 def _key(backend: Backend, image: Image, shape: Shape) -> str:
     with open("/proc/cpuinfo", "rb") as file:
         first_cpu = file.read(8192).partition(b"\n\n")[0].splitlines()
-    cpu = [line for line in first_cpu if line.startswith((b"model", b"flags", b"Features", b"CPU "))]
+    facts = (b"vendor", b"cpu family", b"model", b"stepping", b"microcode", b"flags", b"Features", b"CPU ")
+    cpu = [line for line in first_cpu if line.startswith(facts)]
     parts = [_FORMAT, backend.identity(image, shape), image.digest(), shape, cpu, platform.release()]
     return hashlib.sha256(msgspec.json.encode([*parts, str(shipped("guest"))])).hexdigest()[:24]
 

@@ -3,7 +3,7 @@
 The *VMM* is one Firecracker process, which runs one microVM. It lives in a *jail*: an empty root with only
 the files that it needs, no network, no other process in sight and no privilege. The *keeper* is its
 ancestor outside the jail, and exits when nothing of the jail runs any more. The *trial* is a real boot
-that shows whether microVMs work on this machine.
+and restore, which show whether microVMs work on this machine.
 
 Invariants:
 

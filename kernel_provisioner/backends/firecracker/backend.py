@@ -17,12 +17,11 @@ from ...state import remove_tree
 from ..base import Backend, Machine, Port, Shape, Share
 from . import scratch
 from .jail import Jail
-from .vmm import SCRATCH, Vmm, boot_files
+from .vmm import SAVED, SCRATCH, Vmm, boot_files
 
 _FORMAT = 1
 _AGENT_SOCKET = "host_1000"  # Behind the port that guest/microvm dials for its control stream.
 _KERNEL_USER = 1000
-_SAVED = ("state", "memory")
 _MAX_CPUS = 32  # Firecracker's.
 _SETTLE = 0.2  # Seconds. A packet that is on its way at the pause can stall vsock before Firecracker 1.16.1.
 
@@ -62,9 +61,7 @@ class Firecracker(Backend):
         memory = guest_memory(shape.memory)
         disk.build_layers(disk.plan(image, shape.programs), self._state, snapshot, self._progress)
         layers = disk.held_by(snapshot)
-        saved = {name: snapshot / name for name in _SAVED}
-        for path in saved.values():
-            path.touch()
+        saved = {name: snapshot / name for name in SAVED}
         ports = snapshot / "work" / "ports"
         ports.mkdir(parents=True)
         readable = boot_files(self._runtime) | {layer.name: layer for layer in layers}
@@ -75,21 +72,15 @@ class Firecracker(Backend):
                 with vmm.accept(listener) as control:
                     warm(control)
                     time.sleep(_SETTLE)
-                    vmm.call("PATCH", "/vm", state="Paused")
-                    # The difference from an empty machine: a whole snapshot, in a sparse file.
-                    paths = {"snapshot_path": "state", "mem_file_path": "memory"}
-                    vmm.call("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+                    vmm.save()
         remove_tree(ports.parent)
-        for path in saved.values():
-            os.chown(path, os.geteuid(), os.getegid())
-            path.chmod(0o444)  # A jailed VMM is another user. The folder keeps everyone else out.
         disk.remove_unused(self._state)
 
     def restore(
         self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
     ) -> Machine:
         readable = {
-            path.name: path for path in (*disk.held_by(snapshot), *(snapshot / name for name in _SAVED))
+            path.name: path for path in (*disk.held_by(snapshot), *(snapshot / name for name in SAVED))
         }
         ports = Port.FILES.path(folder).parent
         files, agent = link.listen(Port.FILES.path(folder)), link.listen(ports / _AGENT_SOCKET)
@@ -110,9 +101,7 @@ class _Microvm(Machine):
         return {"op": "attach", "kind": "listener", "owner": [_KERNEL_USER] * 2}, self._files.detach()
 
     def connect(self) -> socket.socket:
-        memory = {"backend_type": "File", "backend_path": "memory"}
-        self._vmm.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True)
-        self._vmm.seal_ports()
+        self._vmm.load()
         return self._vmm.accept(self._agent)
 
     def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], Message]:

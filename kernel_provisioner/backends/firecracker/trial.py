@@ -1,4 +1,4 @@
-"""The trial: /dev/kvm can open, and make machines, where no guest will run. Only a boot tells."""
+"""The trial: /dev/kvm can open, and make machines, where no guest will boot or be restored."""
 
 import json
 import os
@@ -9,17 +9,18 @@ from pathlib import Path
 from ...errors import SandboxError
 from ...images import disk
 from ...images.microvm_runtime import Runtime, find_runtime
-from ...state import locked
+from ...state import locked, private_directory
 from .jail import Jail
 from .scratch import find_mke2fs
-from .vmm import Vmm, boot_files
+from .vmm import SAVED, Vmm, boot_files
 
 _PATIENCE = 45.0  # Seconds. Hardware takes less than one; a loaded, emulated machine can take thirty.
 
-_FORMAT = 1
+_FORMAT = 2
 _KVM = "/dev/kvm"
 _MEMORY_MIB = 192
-_PASSED = "the trial has passed"
+_ALIVE = "the trial is running"
+# It speaks through Linux's log, which needs no interrupt: before Firecracker 1.16 a snapshot can lose one.
 _SCRIPT = f"""
 mount -n -t proc proc /proc
 known=
@@ -27,8 +28,7 @@ while read -r line; do known="$known ${{line##*[[:space:]]}} "; done < /proc/fil
 for wanted in cgroup2 ext4 fuse overlay; do
   case $known in *" $wanted "*) ;; *) echo "The guest kernel has no $wanted."; exit ;; esac
 done
-echo {_PASSED}
-read -r forever
+while echo "<2>{_ALIVE}" > /dev/kmsg; do sleep 0.1; done
 """
 
 
@@ -98,15 +98,23 @@ def _boot_id() -> str:
 def _boot(runtime: Runtime, state: Path, patience: float) -> str | None:
     with tempfile.TemporaryDirectory(dir=_verdict_file(state).parent, prefix="trial-") as temporary:
         folder = Path(temporary)
-        (folder / "ports").mkdir()
         disk.build_layers([disk.trial_tree(_SCRIPT)], folder, folder)
         layers = disk.held_by(folder)
-        readable = boot_files(runtime) | {layer.name: layer for layer in layers}
-        vmm = Vmm(Jail(runtime, folder / "ports", readable), patience)
+        readable = {layer.name: layer for layer in layers}
+        saved = {name: folder / name for name in SAVED}
+        first, second = (private_directory(folder / name) for name in ("first", "second"))
+        step = "boot"
         try:
+            vmm = Vmm(Jail(runtime, first, readable | boot_files(runtime), saved), patience)
             with vmm.ending():
                 vmm.boot(layers, 1, _MEMORY_MIB)
-                vmm.await_words(_PASSED.encode())
+                vmm.await_words(_ALIVE.encode())
+                step = "come back from a snapshot"
+                vmm.save()
+            vmm = Vmm(Jail(runtime, second, readable | saved), patience)
+            with vmm.ending():
+                vmm.load()
+                vmm.await_words(_ALIVE.encode())
         except SandboxError as error:
-            return f"A trial microVM did not boot (`jupyter sandbox doctor` tries again). {error}"
+            return f"A trial microVM did not {step} (`jupyter sandbox doctor` tries again). {error}"
     return None

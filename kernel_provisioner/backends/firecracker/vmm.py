@@ -19,6 +19,7 @@ from .jail import API, PORTS, Jail, jailed_user, keep
 
 SCRATCH = "scratch"  # The drive.
 EMPTY = "empty"  # What that drive holds until a sandbox is claimed.
+SAVED = ("state", "memory")  # A snapshot's files.
 
 _POLL = 0.0005  # Seconds between looks for the API's socket.
 _MAX_LOG = 1 << 16  # What a pipe holds. Firecracker drops what its guest prints beyond that.
@@ -43,7 +44,8 @@ class Vmm:
         self._patience = patience
         self._api: Api | None = None
         self._said = b""
-        (jail.ports / EMPTY).touch()
+        for path in (jail.ports / EMPTY, *jail.writable.values()):
+            path.touch()
         # Sockets, since unlike descriptors they close when dropped, and may be closed twice.
         self._lifeline, lifeline = socket.socketpair()
         log, output = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -92,6 +94,26 @@ class Vmm:
         self.call("PUT", "/vsock", guest_cid=3, uds_path=f"{PORTS}/host")
         self.call("PUT", "/actions", action_type="InstanceStart")
 
+    def save(self) -> None:
+        """Stop the guest for good, and write it to the jail's files ``SAVED``."""
+        self.call("PATCH", "/vm", state="Paused")
+        # The difference from an empty machine: a whole snapshot, in a sparse file.
+        self.call(
+            "PUT", "/snapshot/create", snapshot_type="Diff", snapshot_path="state", mem_file_path="memory"
+        )
+        for name in SAVED:
+            os.chown(self._jail.writable[name], os.geteuid(), os.getegid())
+            # A jailed VMM is another user. The folder keeps everyone else out.
+            self._jail.writable[name].chmod(0o444)
+
+    def load(self) -> None:
+        """Restore the guest from the jail's files ``SAVED``, and let it run."""
+        memory = {"backend_type": "File", "backend_path": "memory"}
+        self.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True)
+        if jailed_user(self.pid):  # It has made its sockets: from now on it can make no file on the host.
+            os.chown(self._jail.ports, 0, 0)
+            self._jail.ports.chmod(0o711)
+
     def accept(self, listener: socket.socket) -> socket.socket:
         """Wait for the guest to dial, and close the listener: nothing else in the guest can follow."""
         deadline = time.monotonic() + self._patience
@@ -105,12 +127,6 @@ class Vmm:
         deadline = time.monotonic() + self._patience
         while words not in self._read_log():
             self._wait([], deadline, 0.02)
-
-    def seal_ports(self) -> None:
-        """The VMM has made its sockets: from now on it can make no file on the host."""
-        if jailed_user(self.pid):
-            os.chown(self._jail.ports, 0, 0)
-            self._jail.ports.chmod(0o711)
 
     def lend(self, file: Path, name: str) -> str:
         """Let the running VMM write to ``file``. Returns its path in the jail."""
