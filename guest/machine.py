@@ -45,7 +45,7 @@ class Machine(ABC):
         """Catch up after the restore (``time``, ``seed``) and make ``SHARES`` show the files gate.
 
         ``report`` sends an event to the warden from any thread: ``{"event": "record", "type": "exec" or
-        "file", "fields": ...}``, or ``{"event": "out_of_memory"}``.
+        "file", "fields": ...}``, ``{"event": "scratch", "bytes": ...}`` or ``{"event": "out_of_memory"}``.
         """
         return None
 

@@ -39,6 +39,11 @@ class Scratch:
         status = os.fstatvfs(self._descriptor)
         return status.f_bavail * status.f_frsize < _FULL or not status.f_favail
 
+    def used(self) -> int:
+        """The bytes that files take, in whole MiB."""
+        status = os.fstatvfs(self._descriptor)
+        return (status.f_blocks - status.f_bfree) * status.f_frsize >> 20 << 20
+
     def save(self) -> None:
         linux.libc.syncfs(self._descriptor)
 

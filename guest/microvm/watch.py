@@ -30,6 +30,7 @@ class Watch:
         self._written = self._full = False
         self._said_out_of_memory = False
         self._refused_processes = 0
+        self._used: int | None = None
         self._reading = threading.Lock()
         self._poller = select.epoll()
         self._poller.register(self._commands, select.EPOLLIN)
@@ -54,6 +55,7 @@ class Watch:
                 if (changes := self._read_changes()) is None:
                     break
                 self._send([], changes)
+            self._check_use()
             if self._scratch and self._writes and self._written:
                 self._written = False
                 self._writes.changes.unfold()
@@ -83,6 +85,7 @@ class Watch:
         changes = self._writes.read() if self._writes else None
         if changes is not None and self._scratch:
             self._written = True
+            self._check_use()
             was_full, self._full = self._full, self._scratch.is_full()
             if self._full and not was_full:
                 self._report_refusal("disk", value=self._scratch.size, detail="The scratch disk is full.")
@@ -94,6 +97,11 @@ class Watch:
         for fields in changes:
             fields.update(area="scratch", verdict="allowed")
             self._report({"event": "record", "type": "file", "fields": fields})
+
+    def _check_use(self) -> None:
+        if self._scratch and (used := self._scratch.used()) != self._used:
+            self._used = used
+            self._report({"event": "scratch", "bytes": used})
 
     def _check_processes(self) -> None:
         if (refused := self._group.refused_processes()) != self._refused_processes:

@@ -16,7 +16,7 @@ from ..gates.channels.messages import Signer
 from ..gates.channels.requests import Request, Stop
 from ..link import Message
 from ..policy import Policy, show_size
-from .clocks import GRACE, INTERRUPT, LOST, Clocks, Lifetime, Trip
+from .clocks import INTERRUPT, LOST, Clocks, Lifetime, Trip
 from .journal import Journal
 from .orders import Claim
 from .sandbox import Sandbox
@@ -82,6 +82,7 @@ class Watch:
         self._began: dict[Request, float] = {}  # Those whose start was logged.
         self._refused_process = False
         self._charged = 0
+        self._scratch_held: int | None = None  # By the guest's own word.
 
     def open_gate(self) -> ChannelsGate:
         signer = Signer(self.claim.key.encode("latin-1"), self.claim.signature_scheme)
@@ -111,6 +112,9 @@ class Watch:
                 self.gate.note(message["text"])
             else:
                 self.early_notes.append(message["text"])
+        elif message.get("event") == "scratch" and type(held := message.get("bytes")) is int:
+            self._scratch_held = max(0, held)
+            self._charge_scratch()
         elif message.get("event") == "record" and isinstance(fields, dict) and isinstance(kind, str):
             if source == "guest" and (self.sandbox.machine.monitor or kind not in _GUEST_RECORDS):
                 return
@@ -159,7 +163,7 @@ class Watch:
             if stopping := self._stopping.pop(request, None):
                 await stopping
             if request.cell and self.sandbox.machine.monitor is None:
-                await self.sandbox.agent.ask({"op": "flush"}, GRACE)
+                await self.sandbox.agent.ask({"op": "flush"}, self.sandbox.backend.patience / 4)
         if request.cell:
             others = [cell for cell in self.journal.cells if cell != request.cell]
             await self._tell_gates(others[-1] if others else None)
@@ -235,7 +239,17 @@ class Watch:
             self._trip(trip)
         if "memory" in cgroup.weaker and self.policy.memory and cgroup.usage().memory > self.policy.memory:
             self._end(self.out_of_memory())
-        if (used := self.sandbox.machine.scratch_used()) != self._charged:
+        self._charge_scratch()
+
+    def _charge_scratch(self) -> None:
+        """A scratch disk's file never shrinks, so only the guest knows what it has deleted.
+
+        A lie gains nothing: the disk's size bounds scratch space, and the files gate the project.
+        """
+        used = self.sandbox.machine.scratch_used()
+        if self._scratch_held is not None:
+            used = min(used, self._scratch_held)
+        if used != self._charged:
             self._charged = used
             self.sandbox.files.request({"op": "charge", "bytes": used})
 
