@@ -51,6 +51,8 @@ class Image(msgspec.Struct, frozen=True):
     """What ``preload = "auto"`` means here."""
     stamps: stamps.Stamps
     """They change when a package is installed, upgraded or removed."""
+    unused: tuple[str, ...] = ()
+    """Beneath ``environment``, and not worth copying: the packages of a virtual environment's base Python."""
     root: str = ""
     """The host's folder that a Docker image is unpacked in. Only ``system`` may be joined to it: on the way
     to any other path lie the image's links, which on the host lead anywhere.
@@ -210,6 +212,8 @@ def _describe(facts: _Facts, home: str) -> Image:
     layer_files, layer_links = layer(
         facts.base_executable, facts.version, facts.purelib, facts.sites, facts.pip, on_path
     )
+    base_site = os.path.realpath(f"{facts.base_prefix}/{facts.purelib}")
+    used = map(os.path.realpath, (*facts.path, *facts.sites, *facts.editable))
     watched = [
         *(__file__, *(str(shipped("snapshots") / name) for name in ("host.toml", "probe.py"))),
         *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache"),
@@ -235,6 +239,7 @@ def _describe(facts: _Facts, home: str) -> Image:
             and within(os.path.realpath(place), inside)
         ),
         stamps=stamps.take(watched),
+        unused=() if any(within(each, [base_site]) for each in used) else (base_site,),
     )
 
 

@@ -3,14 +3,17 @@
 import os
 import shutil
 import stat
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kernel_provisioner.errors import SandboxError
-from kernel_provisioner.images import disk
+from kernel_provisioner.images import disk, host
 from kernel_provisioner.images.disk import contents
 from kernel_provisioner.images.disk.libraries import add_libraries, read_needs
 from kernel_provisioner.images.disk.tree import Tree
@@ -82,6 +85,26 @@ def test_a_link_in_the_environment_brings_a_system_file_and_nothing_else(image, 
     assert stat.S_ISLNK(files[str(packages / "secret")].mode)
     assert str(tmp_path / "secret") not in files and "/usr/share/doc" not in files
     assert tool in files
+
+
+def test_the_packages_of_a_base_python_are_left_out_unless_they_are_linked_to(image, packages, tmp_path):
+    base = tmp_path / "env/base/site-packages"
+    for name in ("linked", "other"):
+        (base / name).mkdir(parents=True)
+        (base / name / "__init__.py").touch()
+    (packages / "linked").symlink_to(base / "linked")
+    files = whole(replace(image, unused=(str(base),)))
+    assert str(base / "linked/__init__.py") in files and str(base / "other") not in files
+
+
+@pytest.mark.parametrize("options", [[], ["--system-site-packages"]])
+def test_they_count_as_unused_only_where_python_does_not_see_them(tmp_path, options):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", *options, tmp_path / "env"], check=True)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "ipykernel.py").touch()
+    base = os.path.realpath(Path(sys.base_prefix, site.relative_to(tmp_path / "env")))
+    unused = host.load(str(tmp_path / "env/bin/python"), str(tmp_path), tmp_path / "state").unused
+    assert unused == (() if options and os.path.isdir(base) else (base,))
 
 
 def test_programs_come_with_their_interpreters_and_are_on_the_path(image, tmp_path):

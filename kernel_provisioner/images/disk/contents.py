@@ -11,7 +11,7 @@ from functools import cache
 from ...errors import SandboxError
 from ...state import shipped
 from .. import stamps
-from ..host import Image
+from ..host import Image, within
 from .libraries import add_libraries
 from .tree import FOLDER, Tree
 
@@ -35,7 +35,10 @@ def plan(image: Image, programs: Iterable[str]) -> list[Tree]:
     system = _system()
     environment = Tree()
     for path in image.environment:
-        environment.mirror(path)
+        environment.mirror(path, image.unused)
+    for link in environment.links():
+        if within(os.path.realpath(link), image.unused):
+            environment.mirror(link)
 
     further = Tree()
     for link in environment.links():

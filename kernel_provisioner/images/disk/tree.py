@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Tree(dict[str, Entry]):
     def beneath(cls, root: str) -> "Tree":
         """An unpacked Docker image. It never changes, so it is walked only to be written: see ``fill``."""
         tree = cls()
-        tree.root = root
+        tree.root = os.path.realpath(root)
         return tree
 
     def fill(self) -> None:
@@ -80,15 +80,15 @@ class Tree(dict[str, Entry]):
                 return here
         return None
 
-    def mirror(self, path: str) -> None:
+    def mirror(self, path: str, without: Container[str] = ()) -> None:
         """Add the host's ``path`` and all beneath it. Links beneath it are kept, and not followed."""
-        self._descend([found] if (found := self.follow(path)) and self[found] == FOLDER else [])
+        self._descend([found] if (found := self.follow(path)) and self[found] == FOLDER else [], without)
 
-    def _descend(self, pending: list[str]) -> None:
+    def _descend(self, pending: list[str], without: Container[str] = ()) -> None:
         while pending:
             folder = pending.pop()
             for name in os.listdir(self.root + folder) if os.access(self.root + folder, os.R_OK) else ():
-                if entry := _read(self.root + (child := f"{folder}/{name}")):
+                if (child := f"{folder}/{name}") not in without and (entry := _read(self.root + child)):
                     self[child] = entry
                     if entry == FOLDER:
                         pending.append(child)
