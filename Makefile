@@ -75,8 +75,7 @@ test-deploy: .venv/deploy panel build/state/runtimes $(PROXY) $(API_SERVER)
 .PHONY: test-microvm
 test-microvm: install
 	.ci/install-packages microvm
-	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 900 -m "not slow" \
-		--durations 5 tests/contract tests/microvm tests/kernel/test_clients.py::test_papermill_runs_the_example
+	$(BIN)/python -m tests.microvm.harness tests/microvm/suite.sh
 
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kernel_provisioner.backends.firecracker import run_trial
+from kernel_provisioner.backends.firecracker import trial
 from kernel_provisioner.images.runtimes import find_runsc
 from kernel_provisioner.state import remove_tree
 from kernel_provisioner.supervisor import client
-from tests.kernels import ISOLATION, PATIENCE, ROOT, Kernel, manager_for
+from tests.kernels import ISOLATION, ROOT, Kernel, manager_for
 
 # Where `make test` has `jupyter sandbox setup` put the runtimes.
 RUNTIMES = Path(os.environ.get("SANDBOX_TEST_STATE", ROOT / "build/state"))
@@ -39,7 +39,9 @@ def sandbox_home():
         (state / "images/layers").mkdir(parents=True)
         for layer in RUNTIMES.glob("images/layers/*.squashfs"):  # Each takes minutes in an emulated machine.
             (state / "images/layers" / layer.name).symlink_to(layer)
-        assert run_trial(state, again=True, patience=PATIENCE) is None
+        with pytest.MonkeyPatch.context() as patch:  # So does the trial, which has a test of its own.
+            patch.setattr(trial, "_boot", lambda *_: None)
+            assert trial.run_trial(state, again=True) is None
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("JUPYTER_", "XDG_", "IPYTHON"))]:
             patch.delenv(name)
@@ -74,7 +76,8 @@ def start(sandbox_home, project):
         kernel.stop()
 
 
-@pytest.fixture(scope="module")
+# A start takes long under emulation, so there all modules share one.
+@pytest.fixture(scope="session" if ISOLATION == "microvm" else "module")
 def kernel(sandbox_home, tmp_path_factory):
     """One kernel with default settings for all of a module's tests. Its folder is ``kernel.project``."""
     kernel = Kernel(manager_for({}), tmp_path_factory.mktemp("project"))

@@ -138,6 +138,11 @@ class Kernel:
         assert result.error is None, "\n".join(result.reply.get("traceback", []))
         return eval(result.text or "None", {"__builtins__": {}})
 
+    def raises(self, code):
+        """The name of the exception that ``code`` raises. This spares the time that a traceback takes."""
+        catch = "except Exception as _error: _raised = type(_error).__name__"
+        return self.value(f"_raised = None\ntry: exec({code!r})\n{catch}\n_raised")
+
     def restart(self, **options):
         self.manager.restart_kernel(**options)
         self.sync()

@@ -70,21 +70,20 @@ def test_the_environment_is_the_hosts_and_is_read_only(kernel):
         "/etc/hosts",
         "/new",
     ):
-        result = kernel.run(f"open({path!r}, 'a')")
-        assert result.error in ("OSError", "PermissionError"), path
+        assert kernel.raises(f"open({path!r}, 'a')") in ("OSError", "PermissionError"), path
 
 
 def test_the_kernel_has_no_privileges(kernel):
     assert kernel.value("import os; os.getuid()") == 1000
     status = kernel.value("dict(line.split(':', 1) for line in open('/proc/self/status'))")
     assert int(status["CapEff"], 16) == int(status["CapPrm"], 16) == 0
-    assert kernel.run("os.listdir('/.sandbox/private')").error == "PermissionError"
+    assert kernel.raises("os.listdir('/.sandbox/private')") == "PermissionError"
 
 
 def test_the_hosts_loopback_is_out_of_reach(kernel):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        result = kernel.run(f"import socket; socket.create_connection({server.getsockname()})")
-    assert result.error == "ConnectionRefusedError"
+        error = kernel.raises(f"import socket; socket.create_connection({server.getsockname()})")
+    assert error == "ConnectionRefusedError"
 
 
 def test_the_guest_never_holds_the_clients_key(kernel):
@@ -123,6 +122,6 @@ def test_scratch_survives_a_restart_and_variables_do_not(start, sandbox_home):
     kernel.value("x = 1\n!echo kept > /tmp/note; echo kept > ~/note")
     kernel.restart()
     assert kernel.manager.ports == ports
-    assert kernel.run("x").error == "NameError"
+    assert kernel.raises("x") == "NameError"
     assert kernel.run("!cat /tmp/note ~/note").stdout.split() == ["kept", "kept"]
     assert [each["cell"] for each in kernel.records("cell") if each["event"] == "start"] == [1, 2, 3, 4]

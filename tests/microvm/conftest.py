@@ -1,15 +1,35 @@
-import psutil
+from contextlib import ExitStack
+
 import pytest
 
 from kernel_provisioner.supervisor import client
+from tests.conftest import RUNTIMES
+from tests.kernels import Kernel, eventually, manager_for
+from tests.microvm import example_image
 
 
-@pytest.fixture
-def vmm_of(sandbox_home):
-    """The Firecracker process of a kernel."""
+@pytest.fixture(scope="session")
+def image(sandbox_home, tmp_path_factory):
+    """The ``image`` setting for a Docker image that can run the example notebook."""
+    archive = tmp_path_factory.mktemp("image") / "example.tar"
+    example_image.lend(RUNTIMES, sandbox_home, archive)
+    return str(archive)
 
-    def vmm_of(kernel):
-        warden = psutil.Process(client.request({"op": "status", "id": kernel.id}, sandbox_home)["pid"])
-        return next(each for each in warden.children(recursive=True) if each.name() == "firecracker")
 
-    return vmm_of
+@pytest.fixture(scope="session")
+def clones(image, sandbox_home, tmp_path_factory):
+    """Two kernels of that image. The second has come from the pool."""
+    with ExitStack() as running:
+
+        def start(**settings):
+            kernel = Kernel(manager_for({"image": image, **settings}), tmp_path_factory.mktemp("project"))
+            running.callback(kernel.stop)
+            return kernel
+
+        one = start(pool_size=1)
+        waiting = eventually(
+            lambda: [each["pid"] for each in client.sandboxes(sandbox_home) if not each["id"]]
+        )
+        other = start()
+        assert [other.status()["pid"]] == waiting
+        yield one, other

@@ -3,9 +3,8 @@
 import hashlib
 import os
 import subprocess
+import sysconfig
 from pathlib import Path
-
-import numpy
 
 
 def reported(kernel, type, code):
@@ -23,11 +22,15 @@ def test_there_is_no_network_card(kernel):
 
 
 def test_linux_reads_from_the_layers_what_the_host_has(kernel):
-    crowded = Path(numpy.__file__).parent.parent
+    crowded = Path(sysconfig.get_path("platlib"))
     large = max((crowded / "numpy/_core").glob("*.so"), key=lambda path: path.stat().st_size)
     code = f"import hashlib, os; hashlib.md5(open('{large}', 'rb').read()).hexdigest(), os.stat('{large}')[8]"
     assert kernel.value(code) == (hashlib.md5(large.read_bytes()).hexdigest(), int(large.stat().st_mtime))
     assert kernel.value(f"sorted(os.listdir('{crowded}'))") == sorted(os.listdir(crowded))
+
+
+def test_extension_modules_find_their_libraries(kernel):
+    assert kernel.value("import bz2, lzma, numpy; int(numpy.ones(3) @ numpy.ones(3))") == 3
 
 
 def test_the_everyday_tools_work_and_git_works_in_the_project(kernel):
@@ -85,6 +88,6 @@ def test_the_kernel_cannot_reach_the_agent_or_its_instruments(kernel):
         "open('/sys/fs/cgroup/kernel/memory.max', 'w')",
         "os.setuid(0)",
     ):
-        assert kernel.run(f"import os; {attempt}").error == "PermissionError", attempt
+        assert kernel.raises(f"import os; {attempt}") == "PermissionError", attempt
     assert kernel.value("import ctypes; ctypes.CDLL(None).unshare(0x10000000)") == -1
     assert kernel.value("open('/proc/sys/user/max_user_namespaces').read()") == "0\n"

@@ -1,4 +1,4 @@
-"""On the host: clones, jails, the pool, and a VMM that hangs."""
+"""On the host: the trial, clones, jails, the pool, the cgroup, and a VMM that hangs."""
 
 import os
 import shutil
@@ -7,16 +7,17 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from kernel_provisioner import linux
-from kernel_provisioner.backends.firecracker import Firecracker
+from kernel_provisioner.backends.firecracker import Firecracker, known_obstacle, run_trial
 from kernel_provisioner.link import Link
-from kernel_provisioner.supervisor import client
 from tests.kernels import PATIENCE, eventually
 from tests.leftovers import Footprint, alive
 
 NOBODY = 65534
 PR_SET_DUMPABLE = 4
+BOOT_ID = "open('/proc/sys/kernel/random/boot_id').read()"
 
 
 def status_of(pid):
@@ -37,16 +38,23 @@ def assert_jailed(pid, names):
         assert os.statvfs(root / name).f_flag & os.ST_RDONLY
 
 
-def test_clones_share_one_memory_file_and_nothing_that_they_write(start, vmm_of, sandbox_home):
-    one = start(pool_size=1)
-    (waiting,) = eventually(
-        lambda: [each["pid"] for each in client.sandboxes(sandbox_home) if not each["id"]]
-    )
-    other = start()
-    assert client.request({"op": "status", "id": other.id}, sandbox_home)["pid"] == waiting
+def vmm_of(kernel):
+    family = psutil.Process(kernel.status()["pid"]).children(recursive=True)
+    return next(each for each in family if each.name() == "firecracker")
 
+
+def test_the_trial_boots_and_restores(sandbox_home, tmp_path):
+    shutil.copytree(sandbox_home / "runtimes/firecracker", tmp_path / "runtimes/firecracker")
+    assert known_obstacle(tmp_path) == (False, None)
+    assert run_trial(tmp_path, patience=PATIENCE) is None
+    assert known_obstacle(tmp_path) == (True, None)
+
+
+def test_clones_share_one_memory_file_and_nothing_that_they_write(clones):
+    one, other = clones
     one.value("x = 1; _ = open('/tmp/mine', 'w').write('x')")
-    assert other.value("import os; 'x' in globals(), os.listdir('/tmp')") == (False, [])
+    assert other.value("import os; 'x' in globals(), os.path.exists('/tmp/mine')") == (False, False)
+    assert one.value(BOOT_ID) != other.value(BOOT_ID)
     vmms = [vmm_of(one).pid, vmm_of(other).pid]
     mappings = {
         tuple(line.split()[1:5])
@@ -64,8 +72,20 @@ def test_clones_share_one_memory_file_and_nothing_that_they_write(start, vmm_of,
         assert status_of(vmms[0])["Groups"] == []
 
 
-def test_a_vmm_that_hangs_loses_the_sandbox_and_leaves_nothing(start, vmm_of, sandbox_home):
-    kernel = start()
+def test_one_cgroup_holds_the_vmm_and_the_gates(clones, sandbox_home):
+    kernel = clones[0]
+    _, *parts = Footprint.of(kernel.id, sandbox_home).processes
+    assert vmm_of(kernel) in parts and {"files-gate", "network-gate"} <= {each.name() for each in parts}
+    (place,) = {Path(f"/proc/{each.pid}/cgroup").read_text() for each in parts}
+    assert "/jupyter-sandbox-" in place and kernel.records("sandbox")[0]["weaker"] == []
+    if place.startswith("0::"):  # A machine with KVM may still have v1, which tests/cgroups covers.
+        folder = Path("/sys/fs/cgroup" + place[3:].strip())
+        limits = [(folder / name).read_text().split()[0] for name in ("memory.max", "cpu.max", "pids.max")]
+        assert limits[:2] == [str(512 << 20), "100000"] and limits[2] != "max"
+
+
+def test_a_vmm_that_hangs_loses_the_sandbox_and_leaves_nothing(clones, sandbox_home):
+    kernel = clones[1]  # The last use of it, and the newest sandbox, as Footprint needs.
     footprint = Footprint.of(kernel.id, sandbox_home)
     cell = kernel.begin("import time; time.sleep(3600)")
     vmm_of(kernel).send_signal(signal.SIGSTOP)
@@ -89,8 +109,8 @@ def become_ordinary(folder, snapshot):
     return folder / "snapshot"
 
 
-def test_an_ordinary_user_restores_inside_namespaces_of_ours(start, sandbox_home):
-    start().stop()
+@pytest.mark.usefixtures("clones")
+def test_an_ordinary_user_restores_inside_namespaces_of_ours(sandbox_home):
     snapshot = min(sandbox_home.glob("snapshots/microvm-*/*/manifest")).parent
     ours, theirs = Link.pair()
 

@@ -5,6 +5,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kernel_provisioner.backends.firecracker import run_trial
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.images import disk, host
@@ -18,6 +20,13 @@ from . import emulator, supplies
 _TRIAL_PATIENCE = 10  # Seconds. KVM that is slower than this is no better than the emulator.
 _SOURCES = ("kernel_provisioner", "tests")
 _MANY_SMALL_FILES = ("/usr/share/zoneinfo",)
+# No test needs these, and each file costs the emulated machine a millisecond when it plans a disk.
+_LEFT_OUT = (
+    *("lib/*/test", "lib/*/idlelib", "lib/*/lib2to3", "share/jupyter/lab*"),
+    *(f"lib/*/site-packages/{name}" for name in ("jedi/third_party", "numpy/*/tests", "pandas/tests")),
+    *(f"lib/*/site-packages/{name}" for name in ("babel", "jupyterlab", "kubernetes*", "mypy", "mypyc")),
+    *(f"lib/*/site-packages/{name}" for name in ("notebook", "playwright", "plotly", "bokeh")),
+)
 
 
 def _prepare_emulator(state):
@@ -26,6 +35,9 @@ def _prepare_emulator(state):
     That machine reads the environment and our sources from layers too. Returns them, and those folders.
     """
     image = host.load(sys.executable, os.path.expanduser("~"), state)
+    prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
+    left_out = [str(path) for prefix in prefixes for pattern in _LEFT_OUT for path in prefix.glob(pattern)]
+    image = replace(image, unused=(*image.unused, *left_out))
     folders = [path for path in (*image.environment, *_MANY_SMALL_FILES) if os.path.isdir(path)]
     beneath = tuple(f"{folder}/" for folder in folders)
 
@@ -67,6 +79,7 @@ def main(command):
             "XDG_CACHE_HOME": str(supplies.CACHE.parent.parent),
             "NO_COLOR": "1",
             "LANG": "C.UTF-8",
+            "TZ": "UTC",  # As one test has it, which would otherwise need a snapshot of its own.
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_PLUGINS": "pytest_timeout",
