@@ -60,12 +60,6 @@ def _rehearse(shell: Any) -> None:
     shell.display_formatter.format({"a": [1.0]})
 
 
-def _rehearse_cell(shell: Any) -> None:
-    """After a restore each page is slow to touch once. A sandbox in the pool has the time for that."""
-    shell.run_cell("1 + 1", silent=True)
-    shell.display_formatter.format(2)
-
-
 class _Kernel:
     def __init__(self, config: dict[str, Any]) -> None:
         folder = config["folder"]
@@ -115,7 +109,6 @@ class _Kernel:
 
     def resume(self) -> dict[str, Any]:
         clones.reseed(self.app)
-        _rehearse_cell(self.app.shell)
         return {}
 
     def claim(self, request: dict[str, Any]) -> dict[str, Any]:
