@@ -137,6 +137,42 @@ def test_http_that_is_dribbled_to_look_like_something_else_is_stopped(start_gate
             program.recv(100)
 
 
+@pytest.mark.parametrize("start", [b"\x16\x03\x09", b"\x15\x03\x01\0\2\1\x5a\x16\x03\x01"])
+def test_tls_that_is_spelled_to_look_like_something_else_is_stopped(start_gate, serve, start):
+    outgoing = ssl.MemoryBIO()
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), outgoing, False, "a.example")
+    with pytest.raises(ssl.SSLWantReadError):
+        client.do_handshake()
+    hello = start + outgoing.read()[3:]
+    server, gate = serve(echo), start_gate("host.internal:*")
+    with gate.connect("host.internal", server.port) as program:
+        program.sendall(hello[:20])
+        assert program.recv(100) == hello[:20]
+        program.sendall(hello[20:])
+        with pytest.raises(ConnectionResetError):
+            program.recv(100)
+    assert "starts TLS" in gate.record(verdict="denied")["error"]
+
+
+def test_a_database_may_be_asked_about_http(start_gate, serve):
+    server, gate = serve(echo), start_gate("host.internal:*")
+    opening, query = b"\0\0\0\x08\0\3\0\0", b"Q\0\0\0\x30select 1 where line = 'GET / HTTP/1.1'\0"
+    for pieces in ([opening, query], [opening + query], [b"\x16\0\0\0", bytes(50)]):
+        with gate.connect("host.internal", server.port) as program:
+            for piece in pieces:
+                program.sendall(piece)
+                assert program.recv(100) == piece
+
+
+def test_denying_the_hosts_loopback_denies_it_by_address_and_by_any_name(start_gate, serve):
+    server = serve(echo)
+    gate = start_gate(f"{API}:*", LOOPBACK, deny_hosts=(f"host.internal:{server.port}",))
+    for host in ("127.0.0.1", API):
+        with pytest.raises(ConnectionRefusedError):
+            gate.connect(host, server.port)
+    gate.connect(API, serve(echo).port).close()
+
+
 @pytest.mark.parametrize("opening", [b"\x16\x03\x01\x00\x04\x02\0\0\0", b"\x16\x03\x01\x40\x00stalled"])
 def test_a_bad_or_stalled_client_hello_goes_nowhere(start_gate, serve, opening):
     server, gate = serve(echo), start_gate("host.internal:*", limits={"connection.OPENING": 0.2})
@@ -279,6 +315,12 @@ def test_plain_http_is_forwarded_to_the_proxy_not_tunnelled(start_gate, site, cl
     gate = start_gate(API, environ={"http_proxy": f"https://127.0.0.1:{proxy.port}"})
     assert fetch(gate, API, 80, "/a?b").status == 200
     assert proxy.heads[0].startswith(f"GET http://{API}/a?b HTTP/1.1")
+
+
+def test_the_proxy_cannot_be_asked_to_repeat_its_login(start_gate, site, closing):
+    proxy = closing(Proxy(site().port))
+    gate = start_gate(API, environ={"http_proxy": f"http://me:word@127.0.0.1:{proxy.port}"})
+    assert fetch(gate, API, 80, method="TRACE", headers={"Max-Forwards": "0"}).status == 403
 
 
 def test_no_proxy_and_the_hosts_loopback_go_direct_and_a_refusal_is_explained(start_gate, serve, closing):

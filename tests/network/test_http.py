@@ -285,3 +285,12 @@ def test_a_secret_that_cannot_be_kept_stops_the_launch(start_gate, settings, com
     with pytest.raises(SandboxError, match=complaint) as error:
         start_gate(**SECRET | settings)
     assert VALUE not in str(error.value)
+
+
+def test_a_narrowed_secret_does_not_go_with_a_request_that_says_more_than_its_method(start_gate, site):
+    secrets = {"KEY": {"env": "REAL", "hosts": f"GET {API}:*/v1/*"}}
+    server, gate = site(tls=API), start_gate(*EVERYTHING, secrets=secrets, environ={"REAL": VALUE})
+    key = gate.env["KEY"]
+    for more in ({}, {"X-HTTP-Method-Override": "DELETE"}, {"X-Original-URL": "/admin"}):
+        fetch(gate, API, server.port, "/v1/a", headers={"X-Key": key, **more}, tls=True)
+    assert [each.headers["X-Key"] for each in server.requests] == [VALUE, key, key]

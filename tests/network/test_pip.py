@@ -137,3 +137,38 @@ def test_pip_can_be_allowed_later(start_gate, site):
         assert gate.answer()["allow_hosts"] == ["@pip"]
     with pytest.raises(SandboxError, match="'@pip' also allows it"):
         gate.ask("revoke", host="host.internal")
+
+
+@pytest.mark.parametrize("more", [(), (f"{MIRROR}:*",)])
+def test_the_guest_cannot_have_a_mirror_name_a_host_of_its_choice(start_gate, site, more):
+    def add_slash(request):
+        host = request.headers.get("X-Forwarded-Host") or request.headers["Host"]
+        request.reply(status=301, Location=f"http://{host}/simple/demo/")
+
+    mirror, other = site({"/simple/demo": add_slash}), site()
+    gate = start_gate("@pip", *more, environ={"PIP_INDEX_URL": f"http://{MIRROR}:{mirror.port}/simple"})
+    for headers in ({"X-Forwarded-Host": f"{FILES}:{other.port}"}, {"Host": f"{MIRROR}:{other.port}"}):
+        assert fetch(gate, MIRROR, mirror.port, "/simple/demo", headers=headers).status == 301
+    for host in (FILES, MIRROR):
+        with pytest.raises(ConnectionRefusedError):
+            gate.connect(host, other.port)
+    assert ("X-Forwarded-Host" in mirror.requests[0].headers) == bool(more)
+
+
+@pytest.mark.parametrize("link", ['<a href="x.whl" data-yanked="{}">', "<a data-yanked='{}' href=x.whl>"])
+def test_what_a_packages_author_wrote_teaches_nothing(link):
+    index = PipIndex({"index-url": "https://mirror.example/simple"}, {})
+    page = Page(index, index.serves("mirror.example", 443), None, False)
+    page.feed(link.format("see href=https://a.example/x.whl now").encode())
+    page.feed(b'<A data-requires-python="&gt;=3" download\nHREF = "https://b.example/x.whl">')
+    assert {host for host, _ in index} == {"mirror.example", "b.example"}
+
+
+def test_settings_that_the_sandbox_could_rewrite_are_refused(start_gate, tmp_path):
+    (tmp_path / "venv").mkdir()
+    for name in ("pip.conf", "venv/pip.conf", "venv/pyvenv.cfg"):
+        (tmp_path / name).write_text("[global]\ntimeout = 1")
+    with pytest.raises(SandboxError, match="which the sandbox can reach"):
+        start_gate("@pip", environ={"PIP_CONFIG_FILE": str(tmp_path / "pip.conf")}, shared=[str(tmp_path)])
+    python = str(tmp_path / "venv/bin/python")
+    assert read_settings(python, {"HOME": str(tmp_path)}, [str(tmp_path)])["timeout"] == "1"

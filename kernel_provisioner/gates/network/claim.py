@@ -29,10 +29,11 @@ class Claim:
         policy = self._policy = message["policy"]
         self._environ = {"HOME": message["home"], **message["environ"]}
         self._python = message["python"]
+        self._shared = message.get("shared", ())
         self.rules = Rules(policy["allow_hosts"], policy["deny_hosts"], policy["inspect_hosts"])
         if (granted := message.get("granted")) is not None:
             self.rules.granted = [parse_rule(each, broad=True) for each in granted]
-        self.secrets = secrets.load(policy, self._environ, message.get("shared", ()))
+        self.secrets = secrets.load(policy, self._environ, self._shared)
         self.trust = Trust(self._environ)
         self.dialer = Dialer(self.rules, self._environ, self.trust)
         self.generation = 0
@@ -46,7 +47,8 @@ class Claim:
         if not self.rules.wants_pip(allowed):
             self.rules.pip = None
         elif self.rules.pip is None:
-            self.rules.pip = PipIndex(read_settings(self._python, self._environ), read_netrc(self._environ))
+            settings = read_settings(self._python, self._environ, self._shared)
+            self.rules.pip = PipIndex(settings, read_netrc(self._environ))
         self.rules.allowed = allowed
         self.generation += 1
 

@@ -196,10 +196,12 @@ class Connection:
         await self._send_opaque(sink, kind)
 
     async def _send_opaque(self, sink: Stream, kind: Kind) -> None:
-        first_line = sniff.FirstLine()
+        first_line, first_records = sniff.FirstLine(), sniff.FirstRecords()
         while data := await self.guest.read():
             if kind not in (Kind.TLS, Kind.HTTP2) and first_line.is_http(data):
                 raise Denied("it sends HTTP in a way that cannot be checked")
+            if kind is not Kind.TLS and first_records.is_tls(data):
+                raise Denied("it starts TLS in a way that cannot be checked")
             await sink.write(data)
         await sink.end()
 

@@ -11,10 +11,10 @@ from http import HTTPStatus
 
 import h11
 
-from ...policy.hosts import Address, reserved_kind
+from ...policy.hosts import PIP, Address, bracketed, reserved_kind
 from .journal import Journal
 from .mask import Mask
-from .pip_index import Page
+from .pip_index import INSTALLER_HEADERS, Page
 from .reply import Body, Unreadable
 from .rules import Denied, Destination, Rules, same_server
 from .secrets import Headers, Secret, replacements
@@ -31,6 +31,7 @@ _OVERRIDES = {
     b"x-original-url",
     b"x-rewrite-url",
 }
+_ECHOING = ("TRACE", "TRACK")  # These ask a server to send the headers back.
 _ABSOLUTE = re.compile(rb"(?i)https?://([^/?#]*)(.*)")
 
 
@@ -130,6 +131,8 @@ class Exchange:
             raise Denied("its Host header is not a host") from None
         if self._method.upper() == "CONNECT":
             raise Denied("it asks that server to act as a proxy")
+        if self._method.upper() in _ECHOING and route.forwarding:
+            raise Denied("it would have the host's proxy repeat its login")
         if not request.http_version.startswith(b"1.") or not (target.startswith(b"/") or target == b"*"):
             raise h11.RemoteProtocolError("version or target")
         if b"transfer-encoding" in fields and b"content-length" in fields:
@@ -143,8 +146,14 @@ class Exchange:
         carries = _carries(self._method, {name.lower(): value for name, value in headers})
         self._rule = self._rules.request(route.to, route.address, self._method, self._path, carries)
 
+        if self._rule == PIP:
+            headers = [(name, value) for name, value in headers if name.lower() in INSTALLER_HEADERS]
         if same_server(route.to.host, named):
-            headers = self._with_login(self._with_secrets(headers), b"?" in target, bool(carries))
+            headers = self._with_secrets(headers, bool(carries))
+            headers = self._with_login(headers, b"?" in target, bool(carries))
+        if self._teaches:  # The mirror may repeat this port in its links.
+            port = "" if route.to.port == (443 if route.tls else 80) else f":{route.to.port}"
+            authority = f"{bracketed(named)}{port}".encode()
         if self._masked or self._is_page:
             headers = _without(headers, b"accept-encoding", b"te", b"sec-websocket-extensions")
             headers.append((b"Accept-Encoding", b"identity"))
@@ -153,15 +162,14 @@ class Exchange:
             headers = _without(headers, b"proxy-authorization") + route.forwarding
         return h11.Request(method=request.method, target=target, headers=[(b"Host", authority), *headers])
 
-    def _with_secrets(self, headers: Headers) -> Headers:
-        to = self._route.to
+    def _with_secrets(self, headers: Headers, carries: bool) -> Headers:
+        to, method = self._route.to, self._method
         for secret in self._secrets:
             if (filled := secret.put_into(headers)) == headers:
                 continue
             if not self._route.verified:
                 self._journal.note(f"{secret.name} was not sent to {to}: secrets go only over verified TLS.")
-            elif self._method.upper() == "TRACE" or not secret.is_for_request(to, self._method, self._path):
-                # TRACE asks the server to send the headers back.
+            elif method.upper() in _ECHOING or not secret.is_for_request(to, method, self._path, carries):
                 self._journal.note(f"{secret.name} was not sent to {to}: it is not for that method and path.")
             else:
                 headers = filled
@@ -172,8 +180,9 @@ class Exchange:
         origin = self._origin
         if not origin or origin.tls != self._route.tls or carries or self._method not in ("GET", "HEAD"):
             return headers
-        self._is_page = origin.is_page(self._path) and not has_query
-        self._teaches = self._is_page or (origin.is_download(self._path) and not has_query)
+        plain = not has_query and all(name.lower() in INSTALLER_HEADERS for name, _ in headers)
+        self._is_page = plain and origin.is_page(self._path)
+        self._teaches = self._is_page or (plain and origin.is_download(self._path))
         if self._is_page:  # An answer of "not modified" would hide its links from us.
             headers = _without(headers, b"if-none-match", b"if-modified-since", b"range")
         if login := origin.authorization(self._path):

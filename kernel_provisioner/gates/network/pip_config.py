@@ -3,16 +3,24 @@
 import configparser
 import netrc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import SandboxError
+from .shares import shared_folder
 
 
-def read_settings(python: str, environ: Mapping[str, str]) -> dict[str, str]:
+def read_settings(python: str, environ: Mapping[str, str], shared: Sequence[str] = ()) -> dict[str, str]:
+    """``shared`` are the guest's folders. It never sees an environment's own file, even in one of them."""
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}, "environment": {}}
-    for path in _files(python, environ):
+    own = _prefix(python) / "pip.conf"
+    for path in _files(own, environ):
+        if path != own and os.path.exists(path) and (folder := shared_folder(path, shared)):
+            raise SandboxError(
+                f"@pip takes its hosts from {path}, inside {folder}, which the sandbox can reach."
+                " Move it out, or name the index in allow_hosts."
+            )
         parser = configparser.RawConfigParser()
         try:
             parser.read(path, encoding="utf-8-sig")
@@ -40,7 +48,7 @@ def _key(name: str) -> str:
     return name.lower().replace("_", "-").removeprefix("--")
 
 
-def _files(python: str, environ: Mapping[str, str]) -> list[Path]:
+def _files(site: Path, environ: Mapping[str, str]) -> list[Path]:
     """In pip's order: later files win."""
     chosen = environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
@@ -50,7 +58,9 @@ def _files(python: str, environ: Mapping[str, str]) -> list[Path]:
     if not (chosen and os.path.exists(chosen)):
         own = environ.get("XDG_CONFIG_HOME") or Path(environ["HOME"], ".config")
         files += [Path(environ["HOME"], ".pip/pip.conf"), Path(own, "pip/pip.conf")]
+    return [*files, site, *([Path(chosen)] if chosen else [])]
+
+
+def _prefix(python: str) -> Path:
     prefix = Path(python).parent.parent
-    if not (prefix / "pyvenv.cfg").exists():
-        prefix = Path(os.path.realpath(python)).parent.parent
-    return [*files, prefix / "pip.conf", *([Path(chosen)] if chosen else [])]
+    return prefix if (prefix / "pyvenv.cfg").exists() else Path(os.path.realpath(python)).parent.parent

@@ -30,8 +30,18 @@ _MAX_REDIRECTS = 256  # Remembered for each origin.
 _MAX_LINK = 1 << 16  # The most of a page that is held back while a link may be incomplete.
 _MIN_MASKED = 8  # A shorter password may be part of a project's name.
 
+# What installers send. A mirror may build its links from others, such as X-Forwarded-Host.
+INSTALLER_HEADERS = frozenset(
+    b"accept accept-encoding authorization cache-control connection content-length cookie if-modified-since"
+    b" if-none-match if-range pragma range user-agent".split()
+)
+
 _DISTRIBUTION = re.compile(r".*\.(whl|zip|tar\.(gz|bz2|xz)|tgz)(\.metadata)?")
-_HTML_LINK = re.compile(rb"""(?i)(<a\s(?:[^<>]*?\s)?href\s*=\s*["']?)((?:https?:)?//[^\s"'<>]+)""")
+# Attributes are skipped whole: a package's author writes some of them, such as the reason for a yank.
+_HTML_LINK = re.compile(
+    rb"""(?i)(<a(?:\s++(?!href[\s=])[^\s"'<>=]++(?:\s*+=\s*+(?:"[^"<]*+"|'[^'<]*+'|[^\s"'<>]++))?)*+"""
+    rb"""\s++href\s*+=\s*+["']?)((?:https?:)?//[^\s"'<>]+)"""
+)
 _JSON_LINK = re.compile(rb"""([{,]\s*"url"\s*:\s*")((?:https?:)?//[^\s"]+)""")
 
 

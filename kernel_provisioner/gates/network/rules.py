@@ -175,6 +175,8 @@ class Rules:
 
     def _denying(self, to: Destination, at: Address | None = None) -> list[HostRule]:
         places = [to] if at is None else [to, Destination(at, to.port)]
+        if self._denied and any(reserved_kind(each.host) == "loopback" for each in places):
+            places.append(Destination(HOST_LOOPBACK, to.port))  # To deny that name is to deny its addresses.
         return [rule for rule in self._denied if any(_touches(rule, each) for each in places)]
 
     @staticmethod

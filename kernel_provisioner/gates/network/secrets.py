@@ -13,6 +13,7 @@ from ...errors import SandboxError
 from ...policy.hosts import HostRule, parse_rule, plain_path
 from .mask import spellings
 from .rules import Destination
+from .shares import shared_folder
 
 _LENGTHS = range(4, 8193)  # Masking fewer bytes would garble replies; servers refuse longer headers.
 _MIN_PLACEHOLDER = 24
@@ -30,12 +31,11 @@ class Secret:
     def is_for(self, to: Destination) -> bool:
         return any(rule.opens(to.host) and rule.has_port(to.port) for rule in self.hosts)
 
-    def is_for_request(self, to: Destination, method: str, path: str) -> bool:
+    def is_for_request(self, to: Destination, method: str, path: str, carries: bool) -> bool:
+        """``carries`` says that the request may do more than its method and path tell."""
+        rules = (rule for rule in self.hosts if rule.opens(to.host) and rule.has_port(to.port))
         plain = plain_path(path)
-        return any(
-            rule.opens(to.host) and rule.has_port(to.port) and rule.has_request(method, plain)
-            for rule in self.hosts
-        )
+        return any(not rule.narrowed or (not carries and rule.has_request(method, plain)) for rule in rules)
 
     def put_into(self, headers: Headers) -> Headers:
         return [(name, self._put_into(name, value)) for name, value in headers]
@@ -95,13 +95,10 @@ def load(policy: Mapping[str, Any], environ: Mapping[str, str], shared: Iterable
 
 def _read_file(name: str, source: str, environ: Mapping[str, str], shared: Iterable[str]) -> bytes:
     path = Path(environ["HOME"], source[2:]) if source.startswith("~/") else Path(source)
-    # A link that the guest can change counts as much as a file that it can read.
-    steps = [Path(os.path.realpath(each)) for each in (path, *path.parents)]
-    for folder in shared:
-        if any(step.is_relative_to(os.path.realpath(folder)) for step in steps):
-            raise SandboxError(
-                f"The secret {name} is in {path}, inside {folder}, which the sandbox can read. Move it out."
-            )
+    if folder := shared_folder(path, shared):
+        raise SandboxError(
+            f"The secret {name} is in {path}, inside {folder}, which the sandbox can read. Move it out."
+        )
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return file.read(2 * _LENGTHS[-1]) or b""

@@ -11,6 +11,9 @@ _METHODS = (b"GET ", b"HEAD ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"OPTIO
 _HTTP2 = b"PRI * HTTP/2.0\r\n"
 # The second form is HTTP/0.9, in which some servers still take a host.
 _REQUEST_LINE = re.compile(rb"\sHTTP/|\AGET\s+(/|https?://)", re.IGNORECASE)
+_BINARY = re.compile(rb"\s*+[^\s\0]*+\0")  # No server takes this for a method.
+_RECORD = re.compile(rb"[\x14-\x17][\x00-\x0f].[\x00-\x48].", re.DOTALL)  # Of TLS, read leniently.
+_MIN_HELLO = 41
 _KEPT = 16  # Bytes from each end of a first line, which are enough to match it.
 _AUTHORITY = re.compile(rb"(?:\[([^\]]*)\]|([^:]*))(?::[0-9]{0,5})?")
 
@@ -31,7 +34,7 @@ def classify(data: bytes, web_port: bool) -> Kind:
     if data.startswith(_HTTP2):
         return Kind.HTTP2
     line, newline, _ = data.lstrip().partition(b"\n")
-    if _REQUEST_LINE.search(line):
+    if _REQUEST_LINE.search(line) and not _BINARY.match(line):
         return Kind.HTTP
     if data and not newline and any(each.startswith(data[: len(each)]) for each in _METHODS):
         return Kind.UNSURE
@@ -49,10 +52,41 @@ class FirstLine:
         if self._over:
             return False
         line, newline, _ = (self._seen + data).lstrip().partition(b"\n")
+        if _BINARY.match(line):  # A database's first line may run on into a query that mentions HTTP.
+            self._over = True
+            return False
         self._seen, self._over = re.sub(rb"\s+", b" ", line), bool(newline)
         if len(self._seen) > 2 * _KEPT:
-            self._seen = self._seen[:_KEPT] + b"..." + self._seen[-_KEPT:]
+            self._seen = self._seen[:_KEPT] + b" ..." + self._seen[-_KEPT:]
         return bool(_REQUEST_LINE.search(line))
+
+
+class FirstRecords:
+    """Notices a ClientHello that was given an odd version, or put behind other records, to the same end."""
+
+    def __init__(self) -> None:
+        self._rest = self._message = b""
+        self._read = 0
+        self._over = False
+
+    def is_tls(self, data: bytes) -> bool:
+        if self._over:
+            return False
+        data, at = self._rest + data, 0
+        while len(data) >= at + 5:
+            if not _RECORD.match(data, at):
+                self._over = True
+                return False
+            if len(data) < (end := at + 5 + int.from_bytes(data[at + 3 : at + 5])):
+                break
+            if data[at] == 0x16:
+                self._message += data[at + 5 : end]
+            at, length = end, int.from_bytes(self._message[1:4])
+            whole = self._message[:1] == b"\1" and _MIN_HELLO <= length <= len(self._message) - 4
+            if whole or self._read + at > MAX_OPENING:
+                return True
+        self._rest, self._read = data[at:], self._read + at
+        return False
 
 
 def authority_host(authority: bytes) -> Host:
