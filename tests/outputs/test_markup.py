@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kernel_provisioner.gates.channels.outputs.message import LIMITS
+from kernel_provisioner.gates.channels.outputs.tex import LOOKALIKE
 from tests.outputs.checks import assert_inert, display, html
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
@@ -151,6 +152,17 @@ def test_tex_beyond_mathematics_is_defused(source):
     assert withheld == ["TeX macro"]
 
 
+@pytest.mark.parametrize("source", [r"\begin{input}{a}", r"\begin {filecontents*}{a}", r"\end{input}"])
+def test_an_environment_is_no_way_to_name_a_macro(source):
+    assert display("text/latex", source) == ({"text/latex": source.replace("\\", LOOKALIKE)}, ["TeX macro"])
+
+
+@pytest.mark.parametrize("name", ["align*", "bmatrix", "cases", "array", "equation*", "tabular"])
+def test_the_environments_of_mathematics_pass(name):
+    source = rf"\begin{{{name}}}1\end{{{name}}}"
+    assert display("text/latex", source) == ({"text/latex": source}, [])
+
+
 def test_tex_keeps_line_breaks_and_loses_character_codes():
     data, withheld = display("text/latex", r"\begin{matrix}a\\href\end{matrix} ^^^5cinput")
     assert (data["text/latex"], withheld) == (r"\begin{matrix}a\\ href\end{matrix} ^ ^ ^5cinput", [])
@@ -174,6 +186,11 @@ def test_plain_markdown_stays_markdown():
         'http://a.invalid/$"onclick="x$',
         r"$\href{a}{b}$",
         r"\\(\\href{a}{b}\\)",
+        r"\input{a}",
+        "$^^5cinput{a}$",
+        "[a](https://%/../../a.md)",
+        "http://1.1.1.999/../../a.md",
+        "www.a.invalid:99999/../../a.md",
         "&dollar;&bsol;href{a}{b}&dollar;",
     ],
 )
@@ -181,6 +198,23 @@ def test_other_markdown_never_reaches_the_browsers_parser(source):
     data, _ = display("text/markdown", source)
     assert set(data) == {"text/html"}
     assert_inert(data["text/html"])
+
+
+def test_ordinary_addresses_stay_markdown():
+    source = "[a](https://www.a.invalid), https://a.invalid. http://localhost:8888/a?b (www.a.invalid)"
+    assert display("text/markdown", source) == ({"text/markdown": source}, [])
+
+
+def test_a_heading_is_withheld_with_its_html(monkeypatch):
+    monkeypatch.setitem(LIMITS, "markup", 1)
+    assert list(display("text/markdown", "# a")[0]) == ["text/plain"]
+
+
+@pytest.mark.parametrize("piece", ["\xa0" * 100, f"""<p style="content: '{"!" * 100}'">"""])
+def test_what_escaping_adds_counts_towards_the_limit(piece, monkeypatch):
+    monkeypatch.setitem(LIMITS, "markup", 20_000)
+    assert html("<p>" + piece * 10)[1] == []
+    assert html("<p>" + piece * 100) == ("", ["oversized output"])
 
 
 def test_rendered_markdown_keeps_its_formulas():

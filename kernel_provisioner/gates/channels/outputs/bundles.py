@@ -93,11 +93,12 @@ class Bundles:
         elif mime == "text/markdown":
             from . import markdown
 
-            if inert := markdown.is_inert(text, report):
-                clean[mime] = text
+            inert = markdown.is_inert(text, report)
             # Clients prefer HTML, so next to it the Markdown is only there for those who want text.
             if "text/html" not in clean and (not inert or markdown.has_heading(text)):
                 clean["text/html"] = self._remember(markdown.to_html(text, report))
+            if inert:  # Not before: a heading may not stand alone if its HTML proves too costly.
+                clean[mime] = text
         elif _digest(text) in self._ours:
             clean[mime] = text
         elif self._interactive and frames.has_script(text):

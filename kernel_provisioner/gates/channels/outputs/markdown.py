@@ -29,6 +29,13 @@ _ACTIVE = re.compile(
 )
 # JupyterLab puts a fence's language in an attribute unescaped, and formulas back into finished HTML.
 _ODD_FENCE = re.compile(r"(?<![`~])[`~]{3,}+(?![\w+-]*+ *+(?:\n|\Z))")
+# JupyterLab takes an address that the browser cannot parse for a file's path, and opens that on a click.
+_ODD_ADDRESS = re.compile(
+    r"(?:(?:https?|ftp)://|www\.(?=[\w-]))(?!"
+    r"(?:(?:(?!xn--)[a-z0-9-]{1,63}+\.){0,16}(?!xn--)[a-z][a-z0-9-]{0,62}+|127\.0\.0\.1)(?::[0-5]?\d{1,4})?"
+    r"""(?:[/?#]|[.,:;!*'")]{0,8}+(?:[ \t\n]|\Z)))""",
+    re.IGNORECASE | re.ASCII,
+)
 _LINKED = re.compile(r"://|www\.|@|mailto:|xmpp:", re.IGNORECASE)
 _HEADING = re.compile(r"#(?:\s|\Z)|^[ \t>]*+(?:=++|-++)[ \t]*+$", re.MULTILINE)
 _ENVIRONMENT = re.compile(r"\\begin(\{[a-zA-Z]{1,32}\*?\})")
@@ -37,9 +44,10 @@ _DELIMITERS = (("$$", "$$"), ("$", "$"), ("\\\\(", "\\\\)"), ("\\\\[", "\\\\]"))
 
 def is_inert(source: str, report: Report) -> bool:
     report.spend("markdown", len(source))
-    if _ACTIVE.search(source) or _ODD_FENCE.search(source):
+    if _ACTIVE.search(source) or _ODD_FENCE.search(source) or _ODD_ADDRESS.search(source):
         return False
-    return not tex.has_math(source) or (tex.is_plain(source, report) and not _LINKED.search(source))
+    # An export to PDF hands TeX the macros outside formulas too.
+    return tex.is_plain(source, report) and not (tex.has_math(source) and _LINKED.search(source))
 
 
 def has_heading(source: str) -> bool:

@@ -114,7 +114,7 @@ class _Writer:
 
     def write(self, source: str) -> str:
         self._report.spend("markup", len(source))
-        self._report.spend("markup", 5 * sum(map(source.count, "<>\"'")))  # What escaping may add.
+        self._report.spend("markup", 5 * sum(map(source.count, "<>\"'\xa0")))  # What escaping may add.
         encoded = source.encode(errors="replace")  # JSON can carry half of a surrogate pair.
         self.scope = f"sandbox-{hashlib.sha256(encoded).hexdigest()[:16]}"
         source = encoded.translate(None, _CONTROLS).decode().replace("\ufffe", "").replace("\uffff", "")
@@ -290,7 +290,9 @@ class _Writer:
         if key not in self._styles:
             clean = css.clean_declarations if declarations else css.clean_value
             self._styles[key] = clean(value, self._report) or None
-        return self._styles[key]
+        if style := self._styles[key]:  # It is cleaned once, but its escapes are written each time.
+            self._report.spend("markup", max(0, len(style) - len(value)))
+        return style
 
     def _link(self, url: str, svg: bool) -> str | None:
         if url.startswith("#"):

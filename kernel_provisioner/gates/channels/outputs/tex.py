@@ -51,15 +51,22 @@ mathinner displaystyle textstyle scriptstyle scriptscriptstyle tiny scriptsize f
 large Large LARGE huge Huge TeX LaTeX
 quad qquad enspace thinspace negthinspace space hspace hskip kern mkern mskip mspace phantom hphantom vphantom
 smash strut mathstrut llap rlap mathllap mathrlap mathclap hfill newline cr
-begin end hline hdashline cline toprule midrule bottomrule multicolumn multirow matrix pmatrix cases array tag
-notag nonumber label ref eqref
+caption centering hline hdashline cline toprule midrule bottomrule multicolumn multirow matrix pmatrix cases
+array tag notag nonumber label ref eqref pmb
 """
 _PLAIN = frozenset(_MACROS.split())
 
 # These take options that end up in a style, so they pass only with the plainest of arguments.
 _COLOUR = re.compile(r" ?(?:\[[A-Za-z]{1,8}\])?\{[#A-Za-z0-9 ,.]{1,40}\}")
 _GROUP = re.compile(r" ?\{")
+# To a real TeX, \begin{name} is the macro \name.
+_ENVIRONMENTS = """
+align alignat aligned alignedat array [bBpvV]?matrix [bBpvV]?smallmatrix CD center d?r?cases displaymath
+eqnarray equation flalign gather gathered math multline split subarray subequations table tabular
+"""
+_ENVIRONMENT = re.compile(rf" ?\{{(?:{'|'.join(_ENVIRONMENTS.split())})\*?\}}")
 _GUARDED = {
+    **dict.fromkeys(("begin", "end"), _ENVIRONMENT),
     **dict.fromkeys(("color", "textcolor", "colorbox"), _COLOUR),
     **dict.fromkeys(("cancel", "bcancel", "xcancel"), _GROUP),
 }
@@ -100,6 +107,8 @@ def defuse(text: str, report: Report, backslash: str, math: bool) -> str:
 def is_plain(text: str, report: Report) -> bool:
     """Whether every macro may pass, however the backslashes before it are paired."""
     report.spend("nodes", text.count("\\"))
+    if "^^" in text:
+        return False
     return all(not match[2] or _allowed(match) for match in _CONTROL_WORD.finditer(text))
 
 
