@@ -94,6 +94,7 @@ def users(service):
             for thread in threads:
                 getattr(thread, step)()
         alice.id, bob.id = ids[ALICE], ids[BOB]
+        alice.cell(alice.id, "open('made', 'w').write('x')")
         yield alice, bob
 
 

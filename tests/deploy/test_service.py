@@ -42,9 +42,7 @@ def test_a_kernel_has_its_users_rights_and_groups_and_no_more(service, alice):
         (alice.project / name).write_text(name)
         os.chown(alice.project / name, 0, group)
         (alice.project / name).chmod(0o640)
-    assert (
-        alice.cell(alice.id, "open('made', 'w').write('x'); print(open('team').read())")["stdout"] == "team\n"
-    )
+    assert alice.cell(alice.id, "print(open('team').read())")["stdout"] == "team\n"
     assert (alice.project / "made").stat().st_uid == ALICE
     assert alice.cell(alice.id, "open('roots').read()")["error"] == "PermissionError"
 
@@ -251,8 +249,9 @@ def test_a_restart_at_the_quota_works_and_keeps_scratch_space(service, bob):
 
 def test_stopping_ones_own_deputy_does_not_stop_the_clocks(service, bob):
     before = set(processes(service))
-    kernel = bob.start(lifetime=PATIENCE / 15)
+    kernel = bob.start(lifetime=PATIENCE / 8)
     theirs = [each for each in set(processes(service)) - before if alive(each) and each.uids().real == BOB]
+    assert theirs
     for each in theirs:
         if each.name() in ("sandbox-deputy", "sandbox-keeper"):
             each.send_signal(signal.SIGSTOP)
