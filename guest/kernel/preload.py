@@ -84,7 +84,9 @@ class Shelf:
         tops = {name.partition(".")[0] for name in (*asked, *self.modules)} - self._own - {""}
         self._places = {name: _place(self._ask_others(name)) for name in tops}
         self._environ = dict(os.environ)
-        self._fixed = [entry for entry in sys.path if os.path.isabs(entry) and entry != self._layer]
+        # A share may yet be mounted on an entry that is missing, or that the user chose.
+        loose = {self._layer, *map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))}
+        self._fixed = [entry for entry in sys.path if entry not in loose and os.path.exists(entry)]
 
     def _preload(self, name: str) -> None:
         """One at a time, each with the others out of sight, so that what it needs of them shows."""
@@ -179,6 +181,8 @@ class Shelf:
             if isinstance(entry, str) and entry not in self._fixed:
                 try:
                     found.update(name.partition(".")[0] for name in os.listdir(entry or "."))
+                except FileNotFoundError:
+                    continue
                 except OSError:  # An archive, say.
                     return None
         return found

@@ -123,6 +123,14 @@ def test_a_data_folder_with_a_package_s_name_costs_nothing(start, project):
     )
 
 
+@pytest.mark.slow
+def test_a_project_module_on_pythonpath_comes_first(start, project):
+    (project / "src").mkdir()
+    (project / "src/six.py").write_text("mine = True")
+    kernel = start(preload=["six"], env={"PYTHONPATH": str(project / "src")})
+    assert kernel.value("import six\nsix.mine")
+
+
 def test_clones_share_no_random_state(start):
     draw = """
 import multiprocessing, random, ssl, tempfile, pandas as pd, numpy as np
