@@ -34,9 +34,8 @@ _USUAL = (
     *(starts.start, api.api, starts.imports, starts.restart, starts.papermill, starts.shutdown),
     *(cells.cells, files.files, files.size, network.network, cells.auditing),
     *(load.memory, load.growth, load.neighbour, starts.restore, starts.microvm, container.container),
-    service.service,
 )
-_EXTRA = (load.endurance, cells.log)
+_EXTRA = (load.endurance, service.service, cells.log)
 _GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {each.__name__: each for each in (*_USUAL, *_EXTRA)}
 
 
@@ -62,7 +61,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    extra = " and ".join(each.__name__ for each in _EXTRA)
+    extra = ", ".join(each.__name__ for each in _EXTRA)
     parser.add_argument(
         "--only",
         nargs="+",
