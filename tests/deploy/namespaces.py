@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from kernel_provisioner import linux
 from kernel_provisioner.images.runtimes import find_runsc
 from tests.conftest import RUNTIMES
 from tests.kernels import PATIENCE, ROOT, eventually
@@ -40,6 +41,7 @@ class Namespaces:
                 env=ENVIRON,
                 stdout=file,
                 stderr=file,
+                preexec_fn=linux.die_with_parent,
             )
         self.wait_for("Prepared")
         (self.first,) = psutil.Process(self.process.pid).children()
