@@ -56,9 +56,9 @@ def test_what_could_act_is_withheld(source, what):
     [
         '<p style="position: FIXED">',
         '<p style="background: url/**/(x); color: u/**/rl(x)">',
-        "<style>~ p, + p, html ~ p, :root, body > p, & p, p:is(body p) {color: red}</style>",
-        "<style>p {body:has(&) {color: red}}</style>",
-        r"<style>p::after {content: '\3c/style>\3cscript>'} \3c b {color: red}</style>",
+        "<style>~ p, + p, html ~ p, :root, body > p, & p, p:is(body p) {color: red}</style><p>",
+        "<style>p {body:has(&) {color: red}}</style><p>",
+        r"<style>p::after {content: '\3c/style>\3cscript>'} \3c b {color: red}</style><p>",
         '<noscript><p title="</noscript><img src=x onerror=x>">',
         "<svg></p><style><a id='</style><img src=x onerror=x>'>",
         "<math><mtext><table><mglyph><style><img src=x onerror=x>",
@@ -78,7 +78,8 @@ def test_a_macro_cannot_be_joined_by_dropping_a_tag():
 
 
 def test_selectors_cannot_read_the_page_around_the_output():
-    assert "<style>" not in html("<style>p:is([data-path^=a] *), p:not(body > *) {color: red}</style>")[0]
+    clean, _ = html("<style>p:is([data-path^=a] *), p:not(body > *), p:is(.a) {color: red}</style><p>")
+    assert re.findall(r" (p:.*?)[,{]", clean) == ["p:is(.guest-a)"]
 
 
 def test_stray_content_in_a_table_gets_a_cell():
