@@ -196,11 +196,12 @@ def test_twenty_runs_at_once(sandbox_home, project):
     write(project / "in.ipynb", f"{meet}while len(glob.glob('here-*')) < 20: time.sleep(1)\nn * n")
     runs = [start(project, "in.ipynb", f"out-{n}.ipynb", "-p", "n", n) for n in range(20)]
     try:
-        eventually(lambda: {each.poll() for each in runs} not in ({None}, {None, 0}), patience=550)
+        eventually(lambda: {each.poll() for each in runs} not in ({None}, {None, 0}), patience=400)
         assert not [each.stderr.read() for each in runs if each.returncode]
     finally:
         for each in runs:
             each.kill()
+        for each in runs:
             each.communicate()
     for n in range(20):
         notebook = nbformat.read(project / f"out-{n}.ipynb", 4)
