@@ -62,7 +62,8 @@ def test_nothing_else_of_the_host_is_visible(kernel, sandbox_home, tmp_path):
 
 
 def test_the_environment_is_the_hosts_and_is_read_only(kernel):
-    assert kernel.value("import sys, pytest; sys.prefix, pytest.__file__") == (sys.prefix, pytest.__file__)
+    found = "import importlib.util, sys; sys.prefix, importlib.util.find_spec('pytest').origin"
+    assert kernel.value(found) == (sys.prefix, pytest.__file__)
     for path in (
         pytest.__file__,
         f"{Path(pytest.__file__).parent}/new.py",

@@ -59,14 +59,15 @@ def test_a_command_is_reported_with_its_own_arguments(kernel):
 
 
 def test_scratch_changes_are_reported_in_order(kernel):
-    code = (
+    # Two cells, since Linux merges the changes to one file while they wait to be read.
+    make = (
         "import os, shutil\n"
         "os.makedirs('/tmp/a/b')\n"
         "with open('/tmp/a/b/f', 'wb', 0) as f:\n"
-        "    for _ in range(50): f.write(b'x')\n"
-        "os.rename('/tmp/a', '/tmp/c'); os.chmod('/tmp/c/b/f', 0o700); shutil.rmtree('/tmp/c')"
+        "    for _ in range(50): f.write(b'x')"
     )
-    seen = [(each["op"], each["path"]) for each in reported(kernel, "file", code)]
+    change = "os.rename('/tmp/a', '/tmp/c'); os.chmod('/tmp/c/b/f', 0o700); shutil.rmtree('/tmp/c')"
+    seen = [(each["op"], each["path"]) for code in (make, change) for each in reported(kernel, "file", code)]
     assert seen == [
         *[("mkdir", "/tmp/a"), ("mkdir", "/tmp/a/b"), ("create", "/tmp/a/b/f"), ("write", "/tmp/a/b/f")],
         *[("rename", "/tmp/a"), ("chmod", "/tmp/c/b/f")],

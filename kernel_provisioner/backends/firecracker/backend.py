@@ -23,6 +23,7 @@ _FORMAT = 1
 _AGENT_SOCKET = "host_1000"  # Behind the port that guest/microvm dials for its control stream.
 _KERNEL_USER = 1000
 _MAX_CPUS = 32  # Firecracker's.
+_BOOT_FACTOR = 5  # A boot takes that many times longer than any step of a restore.
 _SETTLE = 0.2  # Seconds. A packet that is on its way at the pause can stall vsock before Firecracker 1.16.1.
 
 # `memory` covers the VMM, the gates and the host's page tables too. A guest fills all that it has with cached
@@ -66,7 +67,7 @@ class Firecracker(Backend):
         ports.mkdir(parents=True)
         readable = boot_files(self._runtime) | {layer.name: layer for layer in layers}
         with link.listen(ports / _AGENT_SOCKET) as listener:
-            vmm = Vmm(Jail(self._runtime, ports, readable, saved), self.patience)
+            vmm = Vmm(Jail(self._runtime, ports, readable, saved), self.patience * _BOOT_FACTOR)
             with vmm.ending():
                 vmm.boot(layers, min(shape.cpus, _MAX_CPUS), memory)
                 with vmm.accept(listener) as control:
