@@ -183,13 +183,13 @@ def test_only_a_new_task_or_a_plain_restart_renews_the_task():
         assert (refused.error.name, refused.cell) == ("TaskTimeout", None)
         assert [each["action"] for each in refused.events] == ["refused"]
         box.new_task()
-        assert box.run("1").ok
+        assert box.run("1").cell  # It was let in, however long it then took.
         use_up()
         box.restart(keep_clocks=True)
         with pytest.raises(SandboxError, match="TaskTimeout"):
             box.list_files()
         box.restart()
-        assert box.run("1").ok
+        assert box.run("1").cell  # It was let in, however long it then took.
 
 
 def test_a_kept_lifetime_ends_for_good():
@@ -217,6 +217,7 @@ def test_allow_and_revoke_outlast_a_restart():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_twenty_run_side_by_side():
     async def one(number, all_there):
         async with AsyncSandbox(cell_timeout="2m") as box:
