@@ -75,7 +75,8 @@ test-deploy: .venv/deploy panel build/state/runtimes $(PROXY) $(API_SERVER)
 .PHONY: test-microvm
 test-microvm: install
 	.ci/install-packages microvm
-	$(BIN)/python -m tests.microvm.harness tests/microvm/suite.sh
+	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 1800 -m "not slow" \
+		--durations 5 tests/contract tests/microvm
 
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
