@@ -178,7 +178,10 @@ class KeeperProcess:
 
 
 class KeptMachine(Machine):
-    """Its keeper sends the files gate's device first, with the ``owner`` that files must seem to have."""
+    """Its keeper sends the files gate's device first, with the ``owner`` that files must seem to have.
+
+    It adds ``direct`` if the guest uses that mount itself, with no kernel of its own between.
+    """
 
     monitor: Link
 
@@ -194,7 +197,8 @@ class KeptMachine(Machine):
             mounted = self.monitor.receive(Backend.patience)
         except (LinkClosed, TimeoutError) as error:
             raise SandboxError("The project cannot be mounted.") from error
-        return {"op": "attach", "kind": "device", "owner": [mounted["owner"]] * 2}, mounted["fds"][0]
+        attach = {"op": "attach", "kind": "device", "owner": [mounted["owner"]] * 2}
+        return attach | {"direct": mounted.get("direct", False)}, mounted["fds"][0]
 
     def connect(self) -> socket.socket:
         return self._control

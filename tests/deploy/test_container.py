@@ -29,7 +29,7 @@ def passes(*tests, prefix=(), **environ):
 
 
 def test_the_contract_and_the_guards():
-    passes("tests/contract", GUARDS)
+    passes("tests/contract", "tests/files/test_sandbox.py", GUARDS)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="the test above has run as an ordinary user")

@@ -74,7 +74,7 @@ class Container(Backend):
             enter()
             user = jailed_user(os.getpid()) or 0  # An ordinary user is root in the keeper's namespace.
             device = stage.enter(image, shape, Port.SHELL.path(folder).parent, user)
-            warden.send({"owner": user}, [device])
+            warden.send({"owner": user, "direct": True}, [device])
             os.close(device)
             return RuncKeeper(warden, log).run(run, stdin.detach())
 

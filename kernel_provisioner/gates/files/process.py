@@ -127,7 +127,9 @@ class _Gate:
         self._tree.owner = uid, gid
         is_local = message["kind"] == "device"
         self._transport = (Device if is_local else Stream)(message["fds"][0])
-        self._server = Server(self._tree, self._quota, self._report, self._keeper, self._send, is_local)
+        # A container has its mounts and its working folder on these very names, as a microVM has.
+        drops_names = is_local and not message.get("direct")
+        self._server = Server(self._tree, self._quota, self._report, self._keeper, self._send, drops_names)
         return {}
 
     def _claim(self, message: Message) -> Message:

@@ -29,11 +29,11 @@ class Server:
         report: Report,
         keeper: Keeper,
         send: Callable[[bytes, wire.Body], None],
-        is_local: bool,
+        drops_names: bool,
     ) -> None:
         self._tree = tree
         self._send = send
-        self._is_local = is_local
+        self._drops_names = drops_names
         self.watch = Watch(tree)
         handles = Handles(tree)
         reading = Reading(tree, handles, quota, report, self.watch)
@@ -112,8 +112,8 @@ class Server:
         major, minor, readahead, features = wire.INIT_IN.unpack_from(body)
         if major != wire.MAJOR or minor < wire.OLDEST_MINOR:
             raise wire.error(errno.EPROTO)
-        # Dropping all names would also detach what a microVM has mounted on them.
-        self.watch.covers_file_names = self._is_local and minor >= wire.EPOCH_MINOR
+        # Dropping all names would also detach what a microVM or a container has mounted on them.
+        self.watch.covers_file_names = self._drops_names and minor >= wire.EPOCH_MINOR
         background, congested, grain, pages = 64, 48, 1, wire.MAX_DATA // 4096
         return wire.INIT_OUT.pack(
             *(major, min(minor, wire.MINOR), readahead, features & wire.FEATURES),
