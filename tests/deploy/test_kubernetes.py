@@ -210,4 +210,3 @@ def test_a_kernel_runs_across_the_containers(pod, containers, tmp_path):
     last = log.read_text().splitlines()[-1]
     assert json.loads(last)["event"] == "end" and last in service.log.read_text()
     assert "does not answer" in api.call("POST", "api/kernels", path="").text + own.log.read_text()
-    terminate(server)
