@@ -24,7 +24,7 @@ class Standing(Route):
             return {"kind": "plain"}
         # The gateway's own word. The manager's `kernel_name` stays at its default.
         remote: Any = self.kernel_manager.get_kernel(kernel_id)
-        name = (remote.kernel or {}).get("name")
+        name = str((remote.kernel or {}).get("name"))
         specs = await ensure_async(self.kernel_spec_manager.get_all_specs())
         metadata = specs.get(name, {}).get("spec", {}).get("metadata", {})
         listed = metadata.get("kernel_provisioner", {}).get("provisioner_name") == "sandbox-provisioner"
