@@ -50,9 +50,8 @@ def vet(request: Message, terms: CallerTerms) -> tuple[Order, Claim]:
     if policy.project_mode == "none" and claim.project:
         raise PolicyError(f'{_WHERE}: project_mode = "none" shares no project.')
     order = Order.of(policy, wish.python, claim.environ | {"HOME": wish.home})
-    if order.isolation == "container" or order.gpus:
-        what = "GPUs" if order.gpus else 'isolation = "container"'
-        raise PolicyError(f"The machine's service does not offer {what}. Remove that setting.")
+    if order.gpus:
+        raise PolicyError("The machine's service does not offer GPUs. Remove that setting.")
     as_json = {name: jsonable(each) for name, each in ceilings.items()}
     claim = replace(claim, policy=policy.to_json(), ceilings=as_json, scratch="", carried={})
     return replace(order, path=os.environ["PATH"]), claim

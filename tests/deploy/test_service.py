@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,15 @@ pytestmark = pytest.mark.timeout(PATIENCE * 5)
 
 service, usual_settings, web = served.service, served.usual_settings, served.web
 users, alice, bob = served.users, served.alice, served.bob
+
+
+@contextmanager
+def closing_kernel(user, **settings):
+    kernel = user.start(**settings)
+    try:
+        yield kernel
+    finally:
+        user.stop(kernel)
 
 
 # Who runs what
@@ -45,6 +55,17 @@ def test_a_kernel_has_its_users_rights_and_groups_and_no_more(service, alice):
     assert alice.cell(alice.id, "print(open('team').read())")["stdout"] == "team\n"
     assert (alice.project / "made").stat().st_uid == ALICE
     assert alice.cell(alice.id, "open('roots').read()")["error"] == "PermissionError"
+
+
+def test_a_container_needs_a_grant_and_is_then_the_callers(service, bob):
+    with closing_kernel(bob, isolation="container") as kernel:
+        assert status_of(bob, kernel)["isolation"] == "gvisor"
+    service.settle(ceilings='isolation = "container"')
+    with closing_kernel(bob, isolation="container") as kernel:
+        assert status_of(bob, kernel)["isolation"] == "container"
+        assert bob.cell(kernel, "!echo 42 > contained")["error"] is None
+        assert (bob.project / "contained").stat().st_uid == BOB
+        assert [each for each in records(bob, kernel) if each["type"] == "exec"]
 
 
 def test_memory_is_limited_by_a_cgroup(bob):

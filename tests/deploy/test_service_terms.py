@@ -148,11 +148,10 @@ def test_a_forged_launch_is_refused(read, launch, forged, refusal):
         launch(own, **forged)
 
 
-def test_grants_open_an_image_and_a_range_but_not_a_container(read, launch):
+def test_grants_open_an_image_a_range_and_a_container(read, launch):
     own = read('ceilings = {image = "example:*", allow_hosts = "10.0.0.0/8", isolation = "container"}')
     assert launch(own, {"image": "example:1", "allow_hosts": ["10.1.0.0/16"]})[0].image == "example:1"
-    with pytest.raises(SandboxError, match="does not offer"):
-        launch(own, {"isolation": "container"})
+    assert launch(own, {"isolation": "container"})[0].isolation == "container"
 
 
 def test_an_honest_policy_passes_unchanged(read, launch):

@@ -233,6 +233,13 @@ def test_revoke_never_only_seems_to_work():
             rules.without_rule(parse_rule(text))
 
 
+@pytest.mark.parametrize("revoked", ["host.internal:8", "127.0.0.1:8"])
+def test_revoke_knows_the_loopbacks_other_names(revoked):
+    with pytest.raises(SandboxError, match="also allows"):
+        Rules(["host.internal:8", "127.0.0.1:8"]).without_rule(parse_rule(revoked))
+    assert len(Rules([revoked, "host.internal:9", "127.0.0.1:9"]).without_rule(parse_rule(revoked))) == 2
+
+
 @pytest.mark.parametrize(
     ("no_proxy", "host", "direct"),
     [

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...images.host import HOME, Image
+from ...images.host import HOME, Image, within
 from ..base import Shape
 from ..gvisor.spec import AGENT, CAPABILITIES
 from . import seccomp
@@ -44,6 +44,8 @@ def oci(image: Image, shape: Shape, *, user: int, open_files: int, tun: bool) ->
     ids = [{"containerID": 0, "hostID": user, "size": 1}]
     size = [f"size={shape.memory}"] if shape.memory else []
     limits = {"RLIMIT_NOFILE": open_files, "RLIMIT_CORE": 0}
+    # These serve until the claim, when scratch space covers them. None may hide a Python that lies there.
+    interim = [each for each in ("/tmp", HOME) if not any(within(path, [each]) for path in image.environment)]
     return {
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
@@ -64,8 +66,7 @@ def oci(image: Image, shape: Shape, *, user: int, open_files: int, tun: bool) ->
             mount("/dev/shm", "tmpfs", "nodev", "mode=1777", *size),
             *([{"destination": TUN, "type": "bind", "source": TUN, "options": ["bind"]}] if tun else []),
             mount("/run", "tmpfs", "nodev", "mode=755", "size=64m"),
-            # These serve until the claim, when scratch space covers them.
-            *(mount(target, "tmpfs", "nodev", "size=64m") for target in ("/tmp", HOME)),
+            *(mount(target, "tmpfs", "nodev", "size=64m") for target in interim),
         ],
         "linux": {
             "namespaces": [{"type": kind} for kind in _NAMESPACES],

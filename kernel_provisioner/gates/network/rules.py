@@ -163,7 +163,7 @@ class Rules:
         """What `allowed` would be after ``revoke``. It never seems to succeed while the host stays open."""
         wide = _on_every_port(rule)
         kept = [each for each in self.allowed if not wide.covers(each)]
-        others = [str(each) for each in kept if _overlap(wide, each)]
+        others = [str(each) for each in kept if any(_overlap(alias, each) for alias in _aliases(wide))]
         if self.pip and HostRule(PIP) in kept and any(_touches(rule, Destination(*to)) for to in self.pip):
             others.append(PIP)
         if others:
@@ -198,6 +198,14 @@ def _touches(rule: HostRule, to: Destination) -> bool:
 
 def _on_every_port(rule: HostRule) -> HostRule:
     return HostRule(rule.target, rule.ports or range(1, 65536), rule.methods, rule.path)
+
+
+def _aliases(rule: HostRule) -> list[HostRule]:
+    """``rule``, and where it touches the host's loopback, the same under each of that one's names."""
+    names = [parse_rule(f"{name}:1").target for name in (HOST_LOOPBACK, "127.0.0.1", "[::1]")]
+    if not any(HostRule(rule.target).covers(HostRule(name)) for name in names):
+        return [rule]
+    return [HostRule(name, rule.ports, rule.methods, rule.path) for name in (rule.target, *names)]
 
 
 def _overlap(one: HostRule, other: HostRule) -> bool:
