@@ -1,6 +1,7 @@
 """Finding an image's Python without running it, and making a sandbox's root of the image."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -180,3 +181,26 @@ def test_no_link_makes_the_host_read_write_or_mount_its_own_paths(load, state, t
 def test_a_python_behind_a_linked_opt_stays_in_reach(load):
     members = [*pretend_python("ipykernel", prefix="var/opt/conda"), link("opt", "var/opt")]
     assert load(members, env=["PATH=/opt/conda/bin"]).prefix == "/var/opt/conda"
+
+
+_WRITABLE = """
+import os, sys
+from pathlib import Path
+from kernel_provisioner import linux
+from kernel_provisioner.backends.gvisor.stage import make_read_only
+
+linux.enter_namespaces(0)
+points = list(Path(sys.argv[1]).iterdir())
+for point in points:
+    linux.mount(point, point, flags=linux.MS_BIND)
+make_read_only(Path(sys.argv[1]))
+print([point.name for point in points if not os.statvfs(point).f_flag & os.ST_RDONLY])
+"""
+
+
+@pytest.mark.parametrize("odd", [" \t\n\\\v\f", "\r"])
+def test_a_folder_at_the_top_is_read_only_whatever_its_name(tmp_path, odd):
+    for character in odd:
+        (tmp_path / f"a{character}b").mkdir()
+    done = subprocess.run([sys.executable, "-c", _WRITABLE, tmp_path], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr

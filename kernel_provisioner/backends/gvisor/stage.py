@@ -52,8 +52,9 @@ def enter(image: Image, root: Path, ports: Path | None, oci: object) -> None:
 
 def make_read_only(folder: Path) -> None:
     """Each mount at or beneath ``folder``. The image is then safe even from whoever is root in the guest."""
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4]))
+    # Linux escapes spaces and newlines in a name, but not all that Python takes for one.
+    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
+        point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split(b" ")[4]))
         if f"{point}/".startswith(f"{folder}/"):
             flags = os.statvfs(point).f_flag & _KEPT_FLAGS | linux.MS_NOSUID | linux.MS_NODEV
             linux.mount("none", point, flags=_MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | flags)
