@@ -60,7 +60,8 @@ class _Source:
     def __init__(self, setting: str, variables: Mapping[str, str], state: Path) -> None:
         self._setting, self._variables, self._state = setting, variables, state
         recipe = shipped("snapshots") / setting[1:] / "Dockerfile"
-        self._path = recipe if setting.startswith("@") else Path(setting) if os.path.isabs(setting) else None
+        self._is_recipe = setting.startswith("@")
+        self._path = recipe if self._is_recipe else Path(setting) if os.path.isabs(setting) else None
         # One name may mean different images in different engines.
         key = msgspec.json.encode([setting, {} if self._path else sorted(variables.items())])
         self._key = hashlib.sha256(key).hexdigest()[:24]
@@ -128,6 +129,12 @@ class _Source:
                     self._pull(engine, record, report)
                 elif not rebuild and earlier and self._is_built(engine, earlier, record.version):
                     record = earlier
+                elif not rebuild and earlier and earlier.version == record.version and not self._is_recipe:
+                    raise SandboxError(
+                        "What was built from it has been removed, here and from Docker, and a sandbox may "
+                        "since have changed its folder. Once you have read that, `jupyter sandbox setup "
+                        "--kernel NAME` or `jupyter sandbox install --name NAME --image PATH` builds it."
+                    )
                 else:
                     self._build(engine, record, dockerfile, report)
                 image = self._export(engine, record, earlier, report, unpacking)

@@ -1,11 +1,14 @@
 """The formats of archives, and the store that their images go to."""
 
 import gzip
+import io
 import json
 import os
 import time
+import tracemalloc
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -157,3 +160,54 @@ def test_a_name_needs_an_engine_and_says_so(state):
         SandboxError, match=r"example:1 cannot be used\. No Docker engine answers.*DOCKER_HOST"
     ):
         catalog.load("example:1", {}, state)
+
+
+def test_gc_frees_what_a_killed_unpacking_left(load, state):
+    load(docker_archive(LAYERS, env=[]))
+    (state / "images/unpacked/draft/image/root").mkdir(parents=True)
+    assert catalog.collect(state) == []
+    assert not (state / "images/unpacked/draft").exists()
+
+
+def test_a_start_does_not_build_a_lost_image_from_what_its_folder_now_holds(state, tmp_path, monkeypatch):
+    engine = Mock()
+    engine.identify.side_effect = lambda name: "built" if engine.build.called else None
+    engine.save.side_effect = lambda name: io.BytesIO(docker_archive(LAYERS, env=[])).read
+    monkeypatch.setattr(catalog, "Engine", lambda variables: engine)
+    (dockerfile := tmp_path / "Dockerfile").write_text("FROM base\nCOPY . /src\nRUN /src/install\n")
+    for source in ("@minimal", str(dockerfile)):
+        catalog.load(source, {}, state)
+    let_go()
+    assert catalog.collect(state, everything=True)
+    engine.build.reset_mock()  # The engine has been pruned too.
+
+    with pytest.raises(SandboxError, match="setup --kernel"):
+        catalog.load(str(dockerfile), {}, state)
+    assert not engine.build.called
+    assert greeting(catalog.load("@minimal", {}, state)) == b"hello"
+    assert greeting(catalog.load(str(dockerfile), {}, state, catalog.Report())) == b"hello"
+
+
+def many_manifests():
+    manifest = json.dumps({"config": {"digest": "c"}, "layers": [{"digest": "x" * 200_000}]}).encode()
+    index = json.dumps({"manifests": [{"digest": "m"}] * 250}).encode()
+    config = samples.configuration([], architecture="s390x")
+    return layer(file("index.json", index), file("blobs/m", manifest), file("blobs/c", config))
+
+
+def many_paths():
+    prefix = "/".join(["p" * 250] * 7)
+    hook = file(f"{prefix}/lib/python3.12/site-packages/a.pth", b"a\n" * 30_000)
+    return docker_archive([layer(*pretend_python(prefix=prefix), hook)], env=[f"PATH=/{prefix}/bin"])
+
+
+@pytest.mark.parametrize(("make", "reason"), [(many_manifests, "s390x"), (many_paths, "no ipykernel")])
+def test_a_small_archive_takes_little_memory(load, make, reason):
+    archive = make()
+    tracemalloc.start()
+    try:
+        with pytest.raises(SandboxError, match=reason):
+            load(archive)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()

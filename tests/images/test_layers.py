@@ -10,6 +10,7 @@ import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -200,3 +201,15 @@ def test_damage_gives_a_message_and_no_other_error(changes, compress, spoilt):
         packed[spoilt % len(packed)] ^= 0x55
     with tempfile.TemporaryDirectory() as place, suppress(BadImage):
         unpack(Path(place), bytes(packed))
+
+
+@pytest.mark.parametrize("make", [partial(file, content=b"a"), folder, partial(link, target="t" * 99)])
+def test_small_entries_cannot_fill_the_disk(tmp_path, monkeypatch, make):
+    def usage(path):
+        return SimpleNamespace(free=filesystem.SPARE_DISK + 4096 * (50 - len(listed(tmp_path))))
+
+    monkeypatch.setattr(filesystem, "_DISK_CHECK", 4096 * 10)
+    monkeypatch.setattr(filesystem.shutil, "disk_usage", usage)
+    with pytest.raises(BadImage, match="no room"):
+        unpack(tmp_path, layer(*(make(str(number)) for number in range(100))))
+    assert 30 < len(listed(tmp_path)) <= 50

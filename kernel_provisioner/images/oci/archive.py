@@ -3,7 +3,7 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -141,31 +141,30 @@ class Archive:
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise BadImage(f"Its {quoted(path)} cannot be read: {quoted(str(error))}.") from error
 
-    def _listed(self) -> list[_Saved]:
+    def _listed(self) -> Iterator[_Saved]:
+        """One at a time, as each may be large."""
         if "manifest.json" in self._files.root:
-            return self._decode("manifest.json", list[_Saved])[:_MAX_MANIFESTS]
+            yield from self._decode("manifest.json", list[_Saved])[:_MAX_MANIFESTS]
+            return
         if "index.json" not in self._files.root:
             raise BadImage(
                 "It holds neither manifest.json nor index.json. Write it with `docker save`; "
                 "`docker export` gives only the files."
             )
-        found, paths = [], ["index.json"]
+        paths = ["index.json"]
         for path in paths:
             manifest = self._decode(path, _Manifest)
             if manifest.config:
-                found.append(
-                    _Saved(manifest.config.path(), tuple(map(_Descriptor.path, manifest.layers or ())))
-                )
+                yield _Saved(manifest.config.path(), tuple(map(_Descriptor.path, manifest.layers or ())))
             # An index lists every platform, and an archive may hold only some.
             paths += [each.path() for each in manifest.manifests or () if self._files.find(each.path())]
             del paths[_MAX_MANIFESTS:]
-        return found
 
     def _choose(self) -> tuple[_Saved, _Configuration]:
         platforms, fitting = set(), {}
         for saved in self._listed():
             each = self._decode(saved.config, _Configuration)
-            platforms.add(f"{each.os}/{each.architecture}")
+            platforms.add(f"{each.os}/{each.architecture}"[:64])
             if (each.os, each.architecture) == ("linux", _ARCHITECTURE):
                 fitting[saved.config] = saved, each
             if len(fitting) > 1:

@@ -18,6 +18,7 @@ SPARE_DISK = 256 << 20  # Left free, so that an image cannot take the room that 
 
 _MAX_NAME, _MAX_TARGET, _MAX_LINKS = 255, 4095, 40  # As in Linux.
 _DISK_CHECK = 16 << 20  # Bytes between looks at the free space.
+_BLOCK = 4096  # What even a small file, a folder or a link may take of the disk.
 
 
 class BadImage(SandboxError):
@@ -56,7 +57,7 @@ class FileSystem:
         self.root = Folder()
         self._contents = contents
         self._files = self._size = self._entries = self._names = 0
-        self._checked = -_DISK_CHECK
+        self._unchecked = _DISK_CHECK
 
     def count(self, name: str) -> None:
         self._entries += 1
@@ -71,13 +72,7 @@ class FileSystem:
         self._size += size
         if self._size > MAX_SIZE:
             raise BadImage(f"It unpacks to more than {show_size(MAX_SIZE)}. Make it smaller.")
-        if self._size - self._checked >= _DISK_CHECK:
-            self._checked = self._size
-            if shutil.disk_usage(self._contents).free < size + SPARE_DISK:
-                raise BadImage(
-                    "The state directory's disk has no room for it. Run `jupyter sandbox gc`, or set "
-                    "JUPYTER_SANDBOX_HOME to a folder on a larger disk."
-                )
+        self._check_room(size)
         self._files += 1
         stored = File(self._files, size)
         with open(self.content(stored), "xb") as file:
@@ -86,6 +81,17 @@ class FileSystem:
             os.fchmod(file.fileno(), 0o755 if executable else 0o644)
             os.utime(file.fileno(), (mtime, mtime))  # A .pyc file counts only while its source's time stays.
         return stored
+
+    def _check_room(self, size: int = 0) -> None:
+        """Before one more entry goes to the disk."""
+        self._unchecked += size + _BLOCK
+        if self._unchecked >= _DISK_CHECK:
+            self._unchecked = 0
+            if shutil.disk_usage(self._contents).free < size + _DISK_CHECK + SPARE_DISK:
+                raise BadImage(
+                    "The state directory's disk has no room for it. Run `jupyter sandbox gc`, or set "
+                    "JUPYTER_SANDBOX_HOME to a folder on a larger disk."
+                )
 
     def content(self, file: File) -> str:
         return f"{self._contents}/{file.number}"
@@ -167,6 +173,7 @@ class FileSystem:
         pending = [(str(root), self.root)]
         while pending:
             place, folder = pending.pop()
+            self._check_room()
             os.mkdir(place)
             os.chmod(place, 0o755)
             for name, node in folder.items():
@@ -181,4 +188,5 @@ class FileSystem:
                     os.rename(self.content(node), path)
                     placed[node] = path
         for target, path in links:
+            self._check_room()
             os.symlink(target, path)

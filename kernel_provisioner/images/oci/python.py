@@ -4,6 +4,7 @@ import fnmatch
 import posixpath
 import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from ...policy.values import quoted
@@ -14,6 +15,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  #
 _OLDEST = (3, 9)
 _MAX_TEXT = 64 << 10  # Of pyvenv.cfg and of a .pth file.
 _MAX_PTH_FILES = 64
+_MAX_PTH_LINES = 1024  # Of them all.
 _VERSIONED = re.compile(r"python([0-9])\.([0-9]{1,2})t?")
 _LIBS = ("lib64", "lib")
 
@@ -122,12 +124,13 @@ def _system_sites(files: FileSystem, prefix: str, stdlib: str) -> list[str]:
 
 def _added(files: FileSystem, sites: list[str]) -> list[str]:
     hooks = [(site, name) for site in sites for name in files.listing(site) if name.endswith(".pth")]
-    return [
+    added = (
         posixpath.join(site, line.strip())
         for site, name in hooks[:_MAX_PTH_FILES]
         for line in _text(files, f"{site}/{name}").splitlines()
         if line.strip() and not line.startswith(("#", "import "))
-    ]
+    )
+    return list(islice(added, _MAX_PTH_LINES))
 
 
 def _bundled_pip(files: FileSystem, stdlib: str) -> list[str]:

@@ -89,6 +89,7 @@ def remove_unused(state: Path, wanted: Collection[str]) -> list[str]:
     removed = []
     with suppress(FileNotFoundError, BlockingIOError), open(_store(state) / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Else an image is on its way in.
+        remove_tree(_store(state) / "draft")  # Left by a process that was killed.
         kept = {_folder(state, digest) for digest in wanted}
         for folder in sorted(set(filter(Path.is_dir, _store(state).iterdir())) - kept):
             with suppress(BlockingIOError), open(folder / "image", "a") as description:
