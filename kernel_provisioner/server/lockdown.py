@@ -4,6 +4,7 @@ It is a kernelspec manager, and not part of the server extension, because Jupyte
 extension that fails to load but does not start without this class.
 """
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,16 @@ class SandboxedOnly(KernelSpecManager):
                 raise SandboxError(
                     f"The locked-down mode cannot serve {root}: a file saved in {place} could run outside "
                     "the sandbox. Set ServerApp.root_dir to a work folder beneath home."
+                )
+        named = {name: os.environ.get(name) for name in ("JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_POLICY")}
+        for name, path in named.items():
+            if path and Path(path).expanduser().resolve().is_relative_to(root):
+                raise SandboxError(f"The locked-down mode cannot serve {root}. Move {name} out of it.")
+        for entry in sys.path:
+            if Path(entry).resolve().is_relative_to(root):
+                raise SandboxError(
+                    f"The locked-down mode cannot serve {root}: the server would import a module saved in "
+                    f"{Path(entry).resolve()}. Keep it off PYTHONPATH, and give `python -m` the option -P."
                 )
         app.terminals_enabled = False
         app.allow_external_kernels = False
