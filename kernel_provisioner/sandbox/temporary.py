@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 
 from ..policy.layers import temporary_parent
@@ -28,6 +29,9 @@ class TemporaryProject:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        assert self._sweeper.stdin
+        # `subprocess` holds on to a running child that is let go, and so to its input.
+        weakref.finalize(self, self._sweeper.stdin.close).atexit = False
 
     def remove(self) -> None:
         remove_tree(self.path)

@@ -146,16 +146,20 @@ def _ask(path: Path, request: Message) -> Message:
     return answer
 
 
-def _statuses(state: Path) -> dict[Path, Message]:
-    """For the service's administrator, those of every user, each with its ``user``."""
+def _statuses(state: Path, prefix: str | None = None) -> dict[Path, Message]:
+    """For the service's administrator, those of every user, each with its ``user``.
+
+    With ``prefix``, only the wardens that may have a kernel whose id begins so are asked.
+    """
     states: list[tuple[Message, Path]] = [({}, state)]
     if serving.is_administrator():
         states = [({"user": serving.user_name(uid)}, each) for uid, each in serving.everyone(state).items()]
     found = {}
     for user, each in states:
         for path in places.wardens(each):
-            with suppress(OSError, LinkClosed):  # It has just ended.
-                found[path] = _ask(path, {"op": "status"}) | user
+            if prefix is None or places.may_hold(path, prefix):
+                with suppress(OSError, LinkClosed):  # It has just ended.
+                    found[path] = _ask(path, {"op": "status"}) | user
     return found
 
 
@@ -174,7 +178,8 @@ def request(message: Mapping[str, Any], state: Path | None = None) -> Message:
     ``request``), ``new_task`` and ``undone`` (with ``detail``, for the audit log).
     """
     user, _, wanted = message["id"].rpartition(":")
-    running = {path: each for path, each in _statuses(state or state_home()).items() if each["id"]}
+    statuses = _statuses(state or state_home(), "" if wanted == "last" else wanted)
+    running = {path: each for path, each in statuses.items() if each["id"]}
     running = {path: each for path, each in running.items() if user in ("", each.get("user"))}
     if wanted == "last":
         found = sorted(running, key=lambda path: running[path]["started"])[-1:]

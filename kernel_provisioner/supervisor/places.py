@@ -3,7 +3,7 @@
     run/NAME/lock             held by the supervisor and its wardens
     run/NAME/socket
     run/NAME/log              what our processes wrote to standard error
-    run/NAME/sandboxes/ID/    one sandbox: its ports, and its warden's socket
+    run/NAME/sandboxes/ID/    one sandbox: its ports, its warden's socket and, once claimed, its kernel's id
     run/NAME/scratch/ID/      one lease's scratch space
 
 Each installation of this package has a supervisor of its own, so both ends of a link run the same code.
@@ -38,3 +38,20 @@ def supervisors(state: Path) -> list[Path]:
 
 def wardens(state: Path) -> list[Path]:
     return sorted(state.glob("run/*/sandboxes/*/warden"))
+
+
+def label(warden: Path, kernel_id: str) -> None:
+    """Say beside a warden's socket whose it is, so that nobody need ask a warden that may be stalled."""
+    with open(warden.with_name("kernel-id"), "xb") as file:
+        os.fchmod(file.fileno(), 0o644)  # Its folders decide who reaches it.
+        file.write(kernel_id.encode(errors="replace"))
+
+
+def may_hold(warden: Path, prefix: str) -> bool:
+    """Whether a warden may have a kernel whose id begins so. Only its own answer settles it."""
+    try:
+        return warden.with_name("kernel-id").read_bytes().startswith(prefix.encode(errors="replace"))
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True

@@ -21,6 +21,7 @@ from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
 from ..link import Link, LinkClosed, Message
 from ..state import private_directory, remove_tree
+from . import places
 from .desk import Desk
 from .orders import Claim, Order
 from .peer import Peer
@@ -142,6 +143,7 @@ class _Warden:
         if request["isolation"] not in (None, sandbox.backend.name):
             return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
+        places.label(self._folder / "warden", claim.id)
         self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
         weaker = list(sandbox.cgroup.weaker.values())
         start = {

@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import inspect
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +64,32 @@ def test_a_sandbox_that_is_let_go_ends():
     del box
     gc.collect()
     eventually(lambda: kernel_id not in running() and not project.exists())
+
+
+def test_an_async_sandbox_that_is_let_go_ends():
+    async def main():
+        box = await AsyncSandbox().start()
+        kernel_id, project = box.id, box.project
+        del box
+        gc.collect()
+        await asyncio.to_thread(eventually, lambda: kernel_id not in running() and not project.exists())
+
+    asyncio.run(main())
+
+
+def test_a_stalled_warden_is_not_asked_about_another_sandbox(monkeypatch):
+    asked, ask = set(), client._ask
+    with Sandbox() as stalled, Sandbox() as box:
+        pid = client.request({"op": "status", "id": stalled.id})["pid"]
+        monkeypatch.setattr(client, "_ask", lambda path, request: asked.add(path) or ask(path, request))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            assert box.run("1", timeout=20).text == "1"
+            assert client.request({"op": "status", "id": box.id[:8]})["id"] == box.id
+            assert len(asked) == 1
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert client.request({"op": "status", "id": "last"})["id"] == box.id
 
 
 def test_the_callers_death_destroys_the_sandbox_and_its_project(sandbox_home):
