@@ -129,9 +129,13 @@ class AsyncSandbox:
                 await show(message.type, message.content)
             reply = cell.reply.content if cell.reply else {}
             pages = [each["data"] for each in reply.get("payload", ()) if each["source"] == "page"]
-            for page in pages if pager else ():
-                await show("display_data", {"data": page, "metadata": {}})
-            error = error_of(reply) if reply.get("status") == "error" else None
+            room = kernel.launch.claim.policy["max_output"]
+            if pager and room is not None and len(str(pages)) > room:
+                await show("stream", {"name": "stderr", "text": f"{_NOTE}A page past max_output is cut.\n"})
+            else:
+                for page in pages if pager else ():
+                    await show("display_data", {"data": page, "metadata": {}})
+            error = error_of(reply, room) if reply.get("status") == "error" else None
             if not error and reply.get("status") != "ok":
                 error = await self._unanswered()
                 await show(

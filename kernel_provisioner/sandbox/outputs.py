@@ -15,6 +15,7 @@ _FIELDS = {
     "execute_result": ("data", "metadata", "execution_count"),
     "error": ("ename", "evalue", "traceback"),
 }
+_MIN_ERROR = 64 << 10  # Characters that an error keeps under any `max_output`.
 _SVG = "image/svg+xml"
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp", _SVG)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]")
@@ -24,8 +25,16 @@ def plain(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def error_of(content: dict[str, Any]) -> CellError:
-    return CellError(content["ename"], content["evalue"], plain("\n".join(content["traceback"])))
+def error_of(content: dict[str, Any], room: int | None) -> CellError:
+    """From a reply, which the gate does not hold to ``max_output``. Each text keeps ``room`` characters."""
+    texts = content["ename"], content["evalue"], plain("\n".join(content["traceback"]))
+    return CellError(*(_shortened(text, room) for text in texts))
+
+
+def _shortened(text: str, room: int | None) -> str:
+    if room is None or len(text) <= (room := max(room, _MIN_ERROR)):
+        return text
+    return f"{text[: room // 2]}\n[sandbox] Text past max_output is cut here.\n{text[-room // 2 :]}"
 
 
 class Outputs:

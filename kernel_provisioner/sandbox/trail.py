@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..audit import Filter, LogReader, Record, log_path
+from ..errors import SandboxError
 from ..gates.files import undo
 from ..undoing import store_of, take_back
 from .results import CellError, Change, UndoResult
@@ -61,6 +62,7 @@ class Trail:
         return CellError(name, text, f"{name}: {text}")
 
     def diff(self, cell: int, only: bool) -> list[Change]:
+        _check(cell)
         store, room, changes = store_of(self._state, self._id), MAX_DIFF_TEXT, []
         for each in undo.changes(store, cell, only):
             moved = (each.moved_to and not each.after) or (each.moved_from and not each.before)
@@ -72,9 +74,15 @@ class Trail:
         return changes
 
     def undo(self, cell: int, redo: bool, force: bool) -> UndoResult:
+        _check(cell)
         unlogged: list[str] = []
         done = take_back(self._state, self._id, cell, redo=redo, force=force, warn=unlogged.append)
         return UndoResult([*map(_change, done.restored)], [*map(_change, done.left)], done.gaps + unlogged)
+
+
+def _check(cell: object) -> None:
+    if cell is None:
+        raise SandboxError("`cell` is None, as it is for a call that did not run. That one changed nothing.")
 
 
 def _change(change: undo.Change, text: str = "") -> Change:

@@ -196,3 +196,20 @@ def test_undo_stops_at_a_change_from_outside_and_redo_brings_it_back(box):
     assert box.diff(cell) == [] and not (box.project / "report").exists()
     box.redo()
     assert box.read_file("report") == b"mine, and longer"
+
+
+def test_a_call_that_did_not_run_is_no_cell_to_undo(box):
+    box.write_file("earlier", "work")
+    for method in (box.diff, box.undo):
+        with pytest.raises(SandboxError, match="did not run"):
+            method(None)  # What `result.cell` then is.
+    assert box.read_file("earlier") == b"work"
+
+
+def test_an_error_and_a_page_are_held_to_max_output(box):
+    error = box.run("raise Exception('x' * 3_000_000 + 'end')").error
+    for text in (error.value, error.traceback):
+        assert len(text) < 1_100_000 and "max_output" in text and text.endswith("end")
+    result = box.run("from IPython.core.page import page; page('x' * 3_000_000)")
+    assert len(str(result.outputs)) < 1_100_000 and "max_output" in result.stderr
+    assert "Docstring" in str(box.run("len?").outputs)
