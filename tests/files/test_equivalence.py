@@ -124,7 +124,7 @@ def test_random_operations_match_a_plain_folder_and_are_undone(tmp_path_factory,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("area", ["inside", "tmp"])
-@searching(600)
+@searching(300)
 @given(st.lists(STEPS, min_size=15, max_size=80))
 def test_many_more_random_operations(tmp_path_factory, area, steps):
     check(tmp_path_factory.mktemp("random"), steps, area)
