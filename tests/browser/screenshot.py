@@ -38,6 +38,7 @@ def test_screenshot(lab, browser):
     notebook.command("docmanager:save-all")
     expect(panel.button("Blocked. Allow uploads.example.com")).to_be_visible()
     expect(panel.badge).to_have_text("Verified")
+    page.evaluate(f"{notebook.PANEL}.content.scrollToItem(0, 'start')")
     page.mouse.move(0, 0)
     page.screenshot(path=ROOT / "docs/panel.png")
     context.close()

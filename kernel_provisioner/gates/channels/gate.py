@@ -316,6 +316,7 @@ class ChannelsGate:
                     queued.aborted |= bool(asked or (stop and stop.name == "TaskTimeout"))
         # Only its header is of use now.
         request.message = Message(request.message.header, routing=request.message.routing)
+        request.traceback = []
 
 
 def _printable(text: str) -> str:
