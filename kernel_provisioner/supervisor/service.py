@@ -313,6 +313,8 @@ class Supervisor:
             self._conclude(lease, {"event": "exited", "status": message.get("status", 1)})
         elif message["event"] == "stale" or (each.pooled and not message.get("claimed")):
             self._launch(lease)
+        elif message.get("discarded") and lease.attempts == 1:  # A snapshot that failed is built anew, once.
+            self._launch(lease)
         else:
             self._conclude(lease, message)
 

@@ -66,7 +66,8 @@ def run(
             supervisor.send({"event": "failed", "text": "The supervisor has stopped."})
     except (SandboxError, OSError) as error:
         with suppress(LinkClosed):
-            supervisor.send({"event": "failed", "text": _explained(error, kind, sandbox)})
+            text = _explained(error, kind, sandbox)
+            supervisor.send({"event": "failed", "text": text, "discarded": sandbox is not None})
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if sandbox:
@@ -282,11 +283,13 @@ class _Warden:
             self._supervisor.send({"event": "stale"})
         else:
             text = ending.stop.text.partition(" The sandbox was destroyed")[0]
-            if not self._resumed and not self._released.is_set():
+            if discarded := not self._resumed and not self._released.is_set():
                 error = SandboxError(f"{text} {sandbox.machine.diagnosis()}")
                 text = _explained(error, type(sandbox), sandbox)
             text = ending.stop.text if ending.reason == "memory" else text
-            self._supervisor.send({"event": "failed", "text": text, "claimed": self._claim is not None})
+            self._supervisor.send(
+                {"event": "failed", "text": text, "claimed": self._claim is not None, "discarded": discarded}
+            )
         if self._orphaned and self._claim:
             sandbox.remove_scratch(Path(self._claim.scratch))
 

@@ -1,6 +1,7 @@
 """Whatever dies or misbehaves, nothing is left, the log is closed, and the next start works."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -161,6 +162,19 @@ def test_starts_that_are_abandoned_disturb_no_other_kernel(start, sandbox_home, 
     eventually(lambda: set(sandbox_home.glob("run/*/sandboxes/*")) <= held)
     assert kernel.value("1") == 1
     assert builds == {path: path.stat().st_size for path in builds}
+
+
+def test_a_restore_that_fails_is_tried_again_from_a_new_snapshot(start, sandbox_home):
+    start().stop()
+    eventually(lambda: not list(sandbox_home.glob("run/*/sandboxes/*")))
+    for path in sandbox_home.glob("snapshots/*/*/manifest"):
+        with suppress(ValueError):  # Damage that no stamp shows, as from a bad disk.
+            manifest = json.loads(path.read_bytes()) | {"own": {}}
+            for file in path.parent.glob("memory/*"):
+                file.unlink()
+                file.write_bytes(b"damaged")
+            path.write_text(json.dumps(manifest))
+    assert start().value("1") == 1
 
 
 def test_a_discarded_snapshot_stays_for_the_sandboxes_that_use_it(start, sandbox_home):
