@@ -309,11 +309,10 @@ class Supervisor:
                 self._on_gone(lease, each, message)
 
     def _on_gone(self, lease: _Lease, each: _Warden, message: Message) -> None:
+        rebuild = message.get("discarded") and lease.attempts == 1  # A snapshot that failed gets another try.
         if lease.launch is None:
             self._conclude(lease, {"event": "exited", "status": message.get("status", 1)})
-        elif message["event"] == "stale" or (each.pooled and not message.get("claimed")):
-            self._launch(lease)
-        elif message.get("discarded") and lease.attempts == 1:  # A snapshot that failed is built anew, once.
+        elif message["event"] == "stale" or rebuild or (each.pooled and not message.get("claimed")):
             self._launch(lease)
         else:
             self._conclude(lease, message)
