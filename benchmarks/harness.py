@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -63,6 +64,9 @@ class Kernel:
 
     def __init__(self, settings: Settings, folder: Path, first: str = "1+1", **environ: str) -> None:
         self.manager = KernelManager()
+        if settings is None and current_thread() is not main_thread():
+            # Plain kernels that start together can race for TCP ports, and the loser never answers.
+            self.manager.transport, self.manager.ip = "ipc", str(folder / os.urandom(4).hex())
         self.manager._kernel_spec = KernelSpec(**kernel_spec(settings))
         self._context = zmq.Context()
         self._context.setsockopt(zmq.RECONNECT_IVL, _REDIAL)
