@@ -20,7 +20,7 @@ demo: install
 	cd examples && papermill tour.ipynb ../build/tour.ipynb -k sandboxed-python
 	$(BIN)/jupyter sandbox audit show last
 
-lab: install
+lab: panel
 	$(BIN)/jupyter sandbox setup
 	cd examples && jupyter lab tour.ipynb $$(test "$$(id -u)" != 0 || echo --allow-root)
 
