@@ -36,14 +36,14 @@ def this_machine() -> Archive:
     if not (codename and family & {"debian", "ubuntu"} and shutil.which("apt-get")):
         raise SandboxError("this is not Debian or Ubuntu")
     if "ubuntu" in family:
-        on_pc = platform.machine() == "x86_64"
-        official = "http://ubuntu-mirror.test/ubuntu/" if on_pc else "http://ubuntu-port.test/ubuntu-ports/"
         vendor, component, suites = "ubuntu", "universe", [codename, f"{codename}-updates"]
     else:
-        official = "http://apt-store.test/debian/"
         # Bookworm's own gVisor dates from 2022.
         vendor, component, suites = "debian", "main", [codename.replace("bookworm", "bookworm-backports")]
-    mirrors = tuple(dict.fromkeys([*_configured_mirrors(codename), official]))
+    # Sources may name the release by an alias, such as "stable". The keyring vouches for whichever answers.
+    mirrors = tuple(dict.fromkeys(_configured_mirrors(f"Release: {codename}") or _configured_mirrors()))
+    if not mirrors:
+        raise SandboxError("apt has no sources")
     return Archive(
         mirrors, tuple(suites), component, Path(f"/usr/share/keyrings/{vendor}-archive-keyring.gpg")
     )
@@ -52,9 +52,9 @@ def this_machine() -> Archive:
 _CODENAMES = ("UBUNTU", "DEBIAN", "VERSION")  # A derivative names its parent's release in the first two.
 
 
-def _configured_mirrors(codename: str) -> list[str]:
+def _configured_mirrors(*conditions: str) -> list[str]:
     """The mirrors that this machine already uses, which may be the only ones that it can reach."""
-    query = ["Created-By: Packages", f"Release: {codename}", "Component: main"]
+    query = ["Created-By: Packages", "Component: main", *conditions]
     try:
         return _run(
             ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)", *query]

@@ -108,7 +108,7 @@ export function ruleFor(record: AuditRecord): string | null {
   if (typeof host !== 'string' || !/^([a-z0-9_-]+(\.[a-z0-9_-]+)*|[0-9a-f:]+)$/i.test(host)) {
     return null;
   }
-  if (host === 'pip.test') {
+  if (host.split('.')[0] === 'pypi') {
     return '@pip'; // Downloads only, where the host itself would also take uploads.
   }
   return destination({ ...record, port: port === 80 || port === 443 ? null : port });

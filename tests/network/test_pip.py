@@ -4,6 +4,7 @@ import base64
 import json
 
 import pytest
+from pip._internal.models.index import PyPI
 
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.gates.network.pip_config import read_settings
@@ -41,8 +42,8 @@ def test_settings_are_layered_as_pip_layers_them(tmp_path):
 
 def test_by_default_it_is_pypi_which_teaches_nothing():
     index = PipIndex({}, {})
-    assert set(index) == {("pip.test", 443), ("files.pip-storage.test", 443)}
-    assert not index.serves("pip.test", 443).is_page("/simple/x/")
+    assert set(index) == {(PyPI.netloc, 443), (PyPI.file_storage_domain, 443)}
+    assert not index.serves(PyPI.netloc, 443).is_page("/simple/x/")
 
 
 def test_a_page_teaches_only_links_to_files_within_its_own_reach():
@@ -116,9 +117,9 @@ def test_a_login_for_https_is_not_sent_in_the_clear(start_gate, site):
 
 
 def test_deny_hosts_wins_over_pip(start_gate):
-    assert start_gate("@pip").lookup("pip.test")
-    for rule in ("@pip", "pip.test"):
-        assert not start_gate("@pip", deny_hosts=(rule,)).lookup("pip.test")
+    assert start_gate("@pip").lookup(PyPI.netloc)
+    for rule in ("@pip", PyPI.netloc):
+        assert not start_gate("@pip", deny_hosts=(rule,)).lookup(PyPI.netloc)
 
 
 def test_pip_can_be_allowed_later(start_gate, site):

@@ -144,7 +144,7 @@ cpus = 2
 isolation = "microvm"
 project_mode = "ro"
 outputs = "safe"
-allow_hosts = ["*.example.org", "pip.test"]
+allow_hosts = ["*.example.org", "data.org"]
 deny_hosts = "bad.example.org"
 hide = "*.key"
 mounts = "/data/public"
@@ -170,14 +170,14 @@ def test_ceilings_bind_defaults_without_a_note(machine):
         ("isolation", "container", "microvm"),
         ("outputs", "interactive", "safe"),
         ("allow_hosts", ["a.example.org", "a.example.org:22", "b.org"], ("a.example.org",)),
-        ("allow_hosts", "pip.test:*", ("pip.test",)),
+        ("allow_hosts", "data.org:*", ("data.org",)),
         (
             "mounts",
             ["/data/public/a", "/data/publicity", "/data/public/.."],
             ("/data/public/a", "/data/public"),
         ),
         ("env", ["TZ", "TOKEN"], {"TZ": None}),
-        ("secrets", {"KEY": {"env": "KEY", "hosts": "pip.test"}}, {}),
+        ("secrets", {"KEY": {"env": "KEY", "hosts": "data.org"}}, {}),
     ],
 )
 def test_a_ceiling_cuts_what_was_asked_for_and_says_so(machine, name, asked, given):
@@ -198,7 +198,7 @@ def test_ceilings_bind_a_running_kernel(machine):
         check_ceiling(ceilings, name, value)
     for name, value in [
         ("allow_hosts", "b.org"),
-        ("allow_hosts", ("pip.test", "pip.test:22")),
+        ("allow_hosts", ("data.org", "data.org:22")),
         ("cell_timeout", 601),
         ("cell_timeout", None),
     ]:
@@ -233,7 +233,7 @@ def test_allowing_a_host_for_good_keeps_the_rest(machine, before, allowed):
 
 
 @pytest.mark.parametrize(
-    ("rule", "before"), [("b.org", ""), ('x"\nhide = "!.env', ""), ("pip.test", "allow_hosts = [")]
+    ("rule", "before"), [("b.org", ""), ('x"\nhide = "!.env', ""), ("data.org", "allow_hosts = [")]
 )
 def test_a_refused_host_changes_nothing(machine, rule, before):
     machine.admin_file.write_text(CEILINGS)

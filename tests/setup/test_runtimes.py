@@ -134,7 +134,7 @@ def test_which_archive(monkeypatch, path_folder, os_release, suite, vendor):
     monkeypatch.setattr(platform, "freedesktop_os_release", lambda: os_release)
     archive = distribution.this_machine()
     assert (archive.suites[0], archive.mirrors[0]) == (suite, "http://mirror.invalid/")
-    assert vendor in archive.keyring.name and vendor in archive.mirrors[1]
+    assert vendor in archive.keyring.name and len(archive.mirrors) == 1
 
 
 @pytest.fixture

@@ -3,9 +3,13 @@
 import configparser
 import netrc
 import os
+import runpy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import SandboxError
 from .shares import shared_folder
@@ -33,6 +37,23 @@ def read_settings(python: str, environ: Mapping[str, str], shared: Sequence[str]
         if variable.startswith("PIP_"):
             sections["environment"][_key(variable[4:])] = value
     return {key: value for section in sections.values() for key, value in section.items() if value}
+
+
+class PublicIndex(NamedTuple):
+    url: str
+    host: str
+    file_host: str
+
+
+@cache
+def public_indexes() -> tuple[PublicIndex, ...]:
+    """pip's default index and then its twin for tests, as our own pip has them. Empty if it does not say."""
+    with suppress(OSError, KeyError, AttributeError, ImportError):
+        if (pip := find_spec("pip")) and pip.origin:
+            names = runpy.run_path(str(Path(pip.origin).with_name("_internal") / "models/index.py"))
+            found = names["PyPI"], names["TestPyPI"]
+            return tuple(PublicIndex(one.simple_url, one.netloc, one.file_storage_domain) for one in found)
+    return ()
 
 
 def read_netrc(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:

@@ -17,13 +17,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from ...errors import SandboxError
 from ...policy.hosts import HOST_LOOPBACK, METADATA, Host, bracketed, normalise, plain_path, reserved_kind
 from .mask import spellings
+from .pip_config import public_indexes
 
-_PYPI = "https://pip.test/simple"
-_FILE_HOSTS = {
-    "pip.test": ("files.pip-storage.test",),
-    "old.python.test": ("pip.test", "files.pip-storage.test"),
-    "test.pip.test": ("test-files.pip-storage.test",),
-}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _MAX_ORIGINS = 64
 _MAX_REDIRECTS = 256  # Remembered for each origin.
@@ -94,8 +89,10 @@ class PipIndex:
         self._origins: dict[tuple[Host, int], Origin] = {}
         self._trusted = settings.get("trusted-host", "").lower().split()
         self.guest_settings: dict[str, str] = {}
-        given = {"index-url": _PYPI, **settings}
+        given = {"index-url": public_indexes()[0].url, **settings} if public_indexes() else settings
         no_index = settings.get("no-index", "").lower() in ("1", "true", "yes", "on")
+        if not no_index and "index-url" not in given:
+            raise SandboxError("@pip cannot tell pip's default index. Set index-url with `pip config set`.")
         for key in ("find-links",) if no_index else ("index-url", "extra-index-url", "find-links"):
             urls = [each for each in given.get(key, "").split() if re.match(r"(?i)https?://", each)]
             try:
@@ -112,8 +109,8 @@ class PipIndex:
     def _configure(self, url: SplitResult, is_index: bool, logins: Mapping[str, tuple[str, str]]) -> str:
         host, port = _place(url)
         origin = self._origins.setdefault((host, port), self._origin(url, configured=True))
-        if isinstance(host, str) and host in _FILE_HOSTS:
-            self._origins.update({(each, 443): Origin(True, True) for each in _FILE_HOSTS[host]})
+        if public := next((each for each in public_indexes() if each.host == host), None):
+            self._origins[public.file_host, 443] = Origin(True, True)
             return _for_guest(url)
         path = url.path.rstrip("/") + "/" if is_index else url.path or "/"
         (origin.indexes if is_index else origin.listings).append(path)

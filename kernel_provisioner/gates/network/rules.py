@@ -18,6 +18,7 @@ from ...policy.hosts import (
     plain_path,
     reserved_kind,
 )
+from .pip_config import public_indexes
 from .pip_index import PipIndex
 
 DEFAULT = "default"  # The `rule` of a denial that no rule asked for.
@@ -66,7 +67,8 @@ class Rules:
         if self.pip and self.pip.has_host(host):
             return PIP
         remedy = f"{host}:PORT" if host == HOST_LOOPBACK else bracketed(host)
-        raise Denied("it is not in allow_hosts", remedy=PIP if host == "pip.test" else remedy)
+        is_index = any(host == each.host for each in public_indexes()[:1])
+        raise Denied("it is not in allow_hosts", remedy=PIP if is_index else remedy)
 
     def connect(self, to: Destination) -> str:
         self._refuse(self._denying(to))

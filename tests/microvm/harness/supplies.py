@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from kernel_provisioner.images.distribution import this_machine
 from kernel_provisioner.images.microvm_runtime import install_runtime
 from kernel_provisioner.state import locked
 
@@ -21,7 +22,7 @@ FIRECRACKER = CACHE / "firecracker"
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _SOURCES = "".join(
-    f"deb [signed-by={_KEYRING}] http://apt-store.test/debian {suite} main\n"
+    f"deb [signed-by={_KEYRING}] {this_machine().mirrors[0]} {suite} main\n"
     for suite in ("bookworm", "bookworm-updates", "bookworm-backports")
 )
 
