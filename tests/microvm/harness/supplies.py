@@ -21,10 +21,7 @@ GUEST_KERNEL = CACHE / "guest-kernel"  # For microVMs: Debian's cloud one, which
 FIRECRACKER = CACHE / "firecracker"
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
-_SOURCES = "".join(
-    f"deb [signed-by={_KEYRING}] {this_machine().mirrors[0]} {suite} main\n"
-    for suite in ("bookworm", "bookworm-updates", "bookworm-backports")
-)
+_SUITES = ("bookworm", "bookworm-updates", "bookworm-backports")
 
 # Neither Debian nor conda-forge packages Firecracker. This wheel carries the makers' 1.12.1 build. Two
 # files are taken from it, checked; the package is never installed or imported.
@@ -49,6 +46,11 @@ mount -t squashfs -o ro "$root" /root
 mount --move /dev /root/dev
 exec switch_root /root "$init" "$@"
 """
+
+
+def _sources():
+    mirror = this_machine().mirrors[0]
+    return "".join(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n" for suite in _SUITES)
 
 
 def environment():
@@ -100,7 +102,7 @@ def _apt(work, program, *arguments):
     options = [f"-o{name}={value}" for name, value in settings.items()]
     if not (work / "updated").exists():
         (state / "lists/partial").mkdir(parents=True, exist_ok=True)
-        (state / "sources.list").write_text(_SOURCES)
+        (state / "sources.list").write_text(_sources())
         subprocess.run(["apt-get", "-qq", *options, "update"], check=True)
         (work / "updated").touch()
     command = [program, *options, "-t", "bookworm-backports", *arguments]
