@@ -36,7 +36,7 @@ while True:
 
 
 @contextmanager
-def _crowd(bench: Bench, settings: Settings, count: int) -> Iterator[tuple[list[Kernel], list[str]]]:
+def crowd(bench: Bench, settings: Settings, count: int) -> Iterator[tuple[list[Kernel], list[str]]]:
     """Start ``count`` kernels together. Gives those that answered, and the errors of the others."""
     with ThreadPoolExecutor(count) as threads:
         starts = [threads.submit(Kernel, settings, bench.project()) for _ in range(count)]
@@ -74,9 +74,9 @@ def growth(bench: Bench, counts: tuple[int, ...] = (1, 10, 50)) -> Iterator[Row]
         if psutil.virtual_memory().available < count * _ROOM_EACH:
             yield Row(f"{count} started together", note="too little free memory")
             continue
-        with _crowd(bench, None, count) as (plain, _):
+        with crowd(bench, None, count) as (plain, _):
             plain_each = pss(_plain_processes(plain)) / len(plain)
-        with _crowd(bench, _UNPOOLED, count) as (ours, errors):
+        with crowd(bench, _UNPOOLED, count) as (ours, errors):
             each = [pss(bench.wardens()) / len(ours)] if ours else []
         times = [[kernel.start_time for kernel in kernels] for kernels in (ours, plain)]
         yield Row(f"{count} started together: to first reply, no pool or preload", times[0], times[1])

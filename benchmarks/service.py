@@ -7,14 +7,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
 from kernel_provisioner.state import remove_tree
 
-from .harness import PATIENCE, ROOT, Bench, Kernel, new_state, wait_for
+from . import load
+from .harness import PATIENCE, ROOT, Bench, new_state, wait_for
 from .rows import Row
 
 _USERS, _EACH, _FLOOD = 10, 5, 30
@@ -122,11 +122,10 @@ def _serving() -> Iterator[Path]:
 
 
 def _plain_at_once(bench: Bench, count: int) -> list[float]:
-    with ThreadPoolExecutor(count) as threads:
-        kernels = list(threads.map(lambda _: Kernel(None, bench.project()), range(count)))
-    for kernel in kernels:
-        kernel.close()
-    return [kernel.start_time for kernel in kernels]
+    with load.crowd(bench, None, count) as (kernels, errors):
+        if errors:
+            raise RuntimeError(errors[0])
+        return [kernel.start_time for kernel in kernels]
 
 
 def service(bench: Bench) -> Iterator[Row]:
