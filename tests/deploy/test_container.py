@@ -32,7 +32,6 @@ def test_the_contract_and_the_guards():
     passes("tests/contract", "tests/files/test_sandbox.py", GUARDS)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="the test above has run as an ordinary user")
 def test_as_an_ordinary_user(tmp_path):
     """Without the contract's limits, which need a cgroup. The guards try the limit on processes."""
     home = tmp_path / "home"
