@@ -26,7 +26,7 @@ from ..link import BadMessage, Link, LinkClosed
 from ..state import locked, private_directory, remove_tree, shipped
 from .base import Backend, Shape
 
-_FORMAT = 1
+_FORMAT = 2
 _ATTEMPTS = 3  # Builds to try while the environment keeps changing under them.
 _WARM_FACTOR = 5  # Importing heavy packages takes several times a backend's patience.
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")

@@ -15,7 +15,7 @@ from ...images.runtimes import find_runsc
 from ...link import Link
 from ..base import Backend, Machine, Port, Shape
 from ..keeper import KeeperProcess, KeptMachine, some_cpus
-from . import spec, stage
+from . import releases, spec, stage
 from .keeper import RunscKeeper
 
 _RUNSC_ENV = {"PATH": os.defpath}
@@ -53,6 +53,7 @@ class Gvisor(Backend):
     ) -> None:
         stage.write_root(image, snapshot / "root")
         (snapshot / "memory").mkdir()
+        releases.note_flags(self._runsc, snapshot)
         control, stdin = socket.socketpair()
         warmed, say_warmed = os.pipe()
 
@@ -65,7 +66,7 @@ class Gvisor(Backend):
             os.close(0)  # Only the guest holds the control stream now, so its death shows.
             if not os.read(warmed, 1):
                 return 1
-            save = self._command("checkpoint", "--compression=none", f"--image-path={snapshot / 'memory'}")
+            save = self._command("checkpoint", *spec.SAVING, f"--image-path={snapshot / 'memory'}")
             return subprocess.call(save, env=_RUNSC_ENV, stdin=subprocess.DEVNULL)
 
         def keep(log: int) -> int:
@@ -93,12 +94,14 @@ class Gvisor(Backend):
     def _start(self, shape: Shape, snapshot: Path) -> Callable[[], None]:
         """What the first process does to become the runsc of a new sandbox."""
         cold = self.why_cold(snapshot)
-        how = ("run",) if cold else ("restore", f"--image-path={snapshot / 'memory'}")
-        command = self._command(*how, f"--bundle={spec.STAGE}")
+        flags = releases.noted_flags(snapshot)
+        restore = (*flags.before, "restore", *flags.after, f"--image-path={snapshot / 'memory'}")
+        command = self._command(*(["run"] if cold else restore), f"--bundle={spec.STAGE}")
 
         def start() -> None:
             if cold:
                 os.sched_setaffinity(0, some_cpus(shape.cpus))
+            releases.skip_barrier_registration()
             os.execve(command[0], command, _RUNSC_ENV)
 
         return start

@@ -33,12 +33,14 @@ _MAX_NAMES = 4000  # Each is an open file that the end of a sandbox must close.
 FLAGS = (
     f"--root={STAGE / 'runsc'}",
     "--ignore-cgroups",  # The warden's cgroup already holds every process.
+    "--platform=systrap",
     "--network=none",
     "--net-raw",  # The agent redirects connections to the network gate.
     "--host-uds=open",  # The ports. No other host socket is in reach.
     "--overlay2=root:memory",  # The agent makes mount points, and then makes the root read-only.
     f"--pod-init-config={INIT_CONFIG}",
 )
+SAVING = ("--compression=none", "--exclude-committed-zero-pages")
 
 
 def name_cache(descriptors: int) -> str:
