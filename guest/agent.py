@@ -15,14 +15,12 @@ from contextlib import suppress
 from typing import Callable
 
 from . import binds, network, processes
+from .channels import Channels
 from .control import Control
 from .machine import PORTS, SHARES, Machine, Message
-from .relay import relay
 
 _FOLDER = "/run/kernel"
-_CHANNELS = ("shell", "control", "stdin", "iopub")
 _CLOCK_SLACK = 2.0  # Seconds that the clock may be behind before it is set.
-_DRAIN = 1.0  # Seconds to wait for a dead kernel's last messages to reach the host.
 
 
 class _Kernel:
@@ -76,7 +74,7 @@ class Agent:
         self._machine = machine
         self._config: Message = {}
         self._claimed = False
-        self._relays: list[threading.Thread] = []
+        self._channels = Channels(machine, _FOLDER)
         self._older: set[int] = set()
         self._exited = threading.Event()
 
@@ -98,12 +96,12 @@ class Agent:
 
     def _on_warm(self, request: Message) -> Message:
         """Start the kernel. Answers with the files that the snapshot will depend on."""
-        self._config = request
+        self._config = request | {"dial": self._channels.show()}
         binds.keep_image(self._machine)
         os.makedirs(_FOLDER)
         os.chown(_FOLDER, self._machine.kernel_owner, self._machine.kernel_owner)
         network.start(lambda: self._machine.dial(PORTS["network"]))
-        loaded = self._start_kernel(request)["files"]
+        loaded = self._start_kernel(self._config)["files"]
         ours = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
         mapped = processes.mapped_files(self._kernel.pid) + processes.mapped_files(os.getpid())
         return {"files": sorted({*loaded, *mapped, *filter(None, ours)})}
@@ -111,14 +109,12 @@ class Agent:
     def _start_kernel(self, config: Message) -> Message:
         self._exited.clear()
         self._kernel = _Kernel(self._machine, config, self._kernel_exited)
-        return self._kernel.ask({"folder": _FOLDER, "prefix": config["prefix"], "preload": config["preload"]})
+        return self._kernel.ask({"folder": _FOLDER} | {key: config[key] for key in ("prefix", "preload", "dial")})
 
     def _kernel_exited(self, pid: int, status: int) -> None:
         if self._claimed:
             processes.send([-1], signal.SIGKILL)
-            deadline = time.monotonic() + _DRAIN
-            for thread in self._relays:
-                thread.join(max(0.0, deadline - time.monotonic()))
+            self._channels.drain()
             self._machine.flush()  # It may know why: memory, say.
             self._control.send({"event": "exited", "status": status})
         self._exited.set()
@@ -127,14 +123,7 @@ class Agent:
         self._machine.resume(request, self._control.send)
         self._kernel.ask({"op": "resume"})
         network.wake()
-        self._connect_channels()
-
-    def _connect_channels(self) -> None:
-        self._relays = []
-        for number, name in enumerate(_CHANNELS, 1):
-            inside = socket.socket(socket.AF_UNIX)
-            inside.connect(f"{_FOLDER}/channel-{number}")
-            self._relays.append(relay(inside, self._machine.dial(PORTS[name])))
+        self._channels.connect()
 
     def _on_claim(self, request: Message) -> Message:
         """Bind the sandbox to its project. Answers ``cold`` if the kernel had to be started anew."""
@@ -151,7 +140,8 @@ class Agent:
             self._exited.wait()
             self._start_kernel({**self._config, "preload": [], "processes": request["processes"]})
             self._kernel.ask(claim)
-            self._connect_channels()
+            self._channels.connect()
+        self._channels.hide()
         self._claimed = True
         return {"cold": bool(shadowed)}
 

@@ -11,6 +11,7 @@ from .machine import PRIVATE, UID, Machine
 
 class Gvisor(Machine):
     kernel_owner = 0
+    ports = f"{PRIVATE}/ports"
 
     def boot(self) -> None:
         # Standard input is the one descriptor that a restore connects anew.
@@ -25,7 +26,7 @@ class Gvisor(Machine):
     def dial(self, port: int) -> socket.socket:
         stream = socket.socket(socket.AF_UNIX)
         try:
-            stream.connect(f"{PRIVATE}/ports/host_{port}")
+            stream.connect(f"{self.ports}/host_{port}")
         except OSError:
             stream.close()
             raise

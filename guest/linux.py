@@ -11,6 +11,7 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 CLONE_NEWUSER = 0x10000000
 
+_MNT_DETACH = 2
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION = 0x20080522
@@ -28,6 +29,10 @@ def checked(result: int, what: str) -> int:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, data: str = "") -> None:
     names = os.fsencode(source), os.fsencode(target), kind.encode()
     checked(libc.mount(*names, ctypes.c_ulong(flags), data.encode()), f"mount {target}")
+
+
+def unmount(target: str) -> None:
+    checked(libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
 def forbid_privileges() -> None:

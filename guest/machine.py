@@ -25,6 +25,9 @@ class Machine(ABC):
     nested_root = False
     """Whether the image is mounts beneath the root, which are read-only for good, and not the root itself."""
 
+    ports: str | None = None
+    """A folder that holds the host's ports as Unix sockets, if there is one. They then need no relay."""
+
     @abstractmethod
     def boot(self) -> None:
         """Prepare the guest. Called once, before the snapshot."""

@@ -16,6 +16,8 @@ from typing import Any
 
 from . import clones, plots, preload, streams
 
+_REDIAL = 5  # Milliseconds.
+
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
@@ -46,6 +48,19 @@ def main(descriptor: int) -> None:
     loop.add_handler(descriptor, on_request, loop.READ)
     loop.add_callback(lambda: answer({"files": kernel.loaded_files()}))
     kernel.app.start()
+
+
+def _dial_out(app: Any, addresses: dict[str, str]) -> None:
+    """Have each socket also dial the host, which in a snapshot it goes on trying until it is restored."""
+    bind = app._bind_socket
+
+    def dial_and_bind(channel: Any, port: int) -> Any:
+        if str(port) in addresses:
+            channel.immediate, channel.handshake_ivl, channel.reconnect_ivl = 1, 0, _REDIAL
+            channel.connect(addresses[str(port)])
+        return bind(channel, port)  # Last, since the debugger dials the shell's latest address.
+
+    app._bind_socket = dial_and_bind
 
 
 def _rehearse(shell: Any) -> None:
@@ -84,6 +99,7 @@ class _Kernel:
             init_iopub(context)
 
         self.app.init_iopub = init_lossless_iopub
+        _dial_out(self.app, config["dial"])
         self.app.initialize(
             [*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"]
         )
