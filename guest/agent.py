@@ -58,8 +58,14 @@ class _Kernel:
                 return
 
     def ask(self, request: Message) -> Message:
+        self.tell(request)
+        return self.answer()
+
+    def tell(self, request: Message) -> None:
         self._talk.write(json.dumps(request) + "\n")
         self._talk.flush()
+
+    def answer(self) -> Message:
         line = self._talk.readline()
         if not line:
             raise RuntimeError("ipykernel exited as it started")
@@ -121,9 +127,10 @@ class Agent:
 
     def _on_resume(self, request: Message) -> None:
         self._machine.resume(request, self._control.send)
-        self._kernel.ask({"op": "resume"})
-        network.wake()
+        self._kernel.tell({"op": "resume"})
         self._channels.connect()
+        network.wake()
+        self._kernel.answer()
 
     def _on_claim(self, request: Message) -> Message:
         """Bind the sandbox to its project. Answers ``cold`` if the kernel had to be started anew."""
@@ -132,7 +139,7 @@ class Agent:
         binds.bind_all(shares, request["image_paths"], self._machine)
         network.claim(request["network"])
         request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
-        claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes")}
+        claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes", "restarted")}
         shadowed = self._kernel.ask(claim)["shadowed"]
         if shadowed:
             # The snapshot holds modules that this kernel would not have imported.

@@ -29,14 +29,15 @@ def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Mach
     targets = [target for _, target in binds]
     covered = [path for path in image_paths if any(path.startswith(target + "/") for target in targets)]
     replicas: list[str] = []
+    checked: set[str] = set()  # Outer binds come first, so none changes a path that was looked at for another.
     for source, target in sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda b: b[1]):
         try:
-            _make_mount_point(target, os.path.isdir(source), machine.kernel_owner)
+            _make_mount_point(source, target, machine.kernel_owner, checked)
         except OSError as error:
             if not (machine.nested_root and error.errno == errno.EROFS):
                 raise
             replicas.append(_replicate(os.path.dirname(error.filename), machine))
-            _make_mount_point(target, os.path.isdir(source), machine.kernel_owner)
+            _make_mount_point(source, target, machine.kernel_owner, checked)
         _bind(source, target, machine)
     for root in ("/", IMAGE, *covered, *replicas):
         # In a user namespace these may not be cleared. statvfs uses the same bits as mount.
@@ -60,14 +61,16 @@ def _replicate(folder: str, machine: Machine) -> str:
     return folder
 
 
-def _make_mount_point(target: str, is_folder: bool, owner: int) -> None:
+def _make_mount_point(source: str, target: str, owner: int, checked: set[str]) -> None:
     path = ""
     for name in target.split("/")[1:]:
         path += "/" + name
+        if path in checked:
+            continue
         try:
             status = os.lstat(path)
         except FileNotFoundError:
-            if is_folder or path != target:
+            if path != target or os.path.isdir(source):
                 os.mkdir(path)
             else:
                 open(path, "x").close()
@@ -80,6 +83,7 @@ def _make_mount_point(target: str, is_folder: bool, owner: int) -> None:
             raise OSError(
                 f"{path} is a link, in the way of {target}. Shut the kernel down and start it again"
             )
+        checked.add(path)
 
 
 def _same_link(one: str, other: str) -> bool:

@@ -73,6 +73,7 @@ def _rehearse(shell: Any) -> None:
     except IndexError:
         shell.InteractiveTB.structured_traceback(*sys.exc_info())
     shell.display_formatter.format({"a": [1.0]})
+    shell.logger.log_write("")
 
 
 class _Kernel:
@@ -111,12 +112,14 @@ class _Kernel:
                 os.dup2(null, copy, inheritable=False)
             streams.quicken(stream)
         os.close(null)
+        self.app.kernel._execute_sleep = 0  # It lets output overtake the reply, which the gate sees to.
         _rehearse(self.app.shell)
         self._shelf = preload.Shelf(self._layer, folder)
         self._shelf.watchers.append(clones.reseed_modules)
         with clones.finding_generators():
             if config["preload"]:
                 self._shelf.fill(config["preload"])
+        self._imaged = (f"{config['prefix']}/lib/", f"{sys.base_prefix}/lib/")
         self._names = self._shelf.names()
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
 
@@ -127,6 +130,13 @@ class _Kernel:
         clones.reseed(self.app)
         return {}
 
+    def _forget_listings(self) -> None:
+        """All but those of the image's own folders, which a claim does not change."""
+        finders = sys.path_importer_cache
+        kept = {path: finders.pop(path) for path in list(finders) if path.startswith(self._imaged)}
+        importlib.invalidate_caches()
+        finders.update(kept)
+
     def claim(self, request: dict[str, Any]) -> dict[str, Any]:
         os.environ.update(request["env"])
         os.umask(request["umask"])
@@ -134,7 +144,7 @@ class _Kernel:
         time.tzset()
         if request["processes"]:
             resource.setrlimit(resource.RLIMIT_NPROC, (request["processes"],) * 2)
-        importlib.invalidate_caches()
+        self._forget_listings()
         if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") == "interactive":
             plots.install()
             self._shelf.watchers.append(plots.adapt)
@@ -144,7 +154,7 @@ class _Kernel:
         history[:] = [type(history[0])(request["cwd"])]
         if "JPY_SESSION_NAME" in request["env"]:
             shell.user_ns["__session__"] = request["env"]["JPY_SESSION_NAME"]
-        installed = [name for name in os.listdir(self._layer) if name not in self._added]
+        installed = sorted(set(os.listdir(self._layer)) - self._added) if request["restarted"] else []
         # A .pth file acts as Python starts: an editable install from before the restart, say.
         hooks = [name for name in installed if name.endswith(".pth")]
         return {"shadowed": hooks + sorted({name.partition(".")[0] for name in installed} & self._names)}

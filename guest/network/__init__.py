@@ -12,6 +12,7 @@ One thread does all of it, so a flood of connections costs no threads.
 
 from __future__ import annotations
 
+import queue
 import socket
 import threading
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from .switch import Switch
 
 _host: Host | None = None
 _loop: Loop | None = None
+_generation: queue.SimpleQueue[int] = queue.SimpleQueue()  # The claim's.
 
 
 def start(dial: Callable[[], socket.socket]) -> None:
@@ -46,17 +48,16 @@ def wake() -> None:
         Resolver(loop, _host, names, shortcuts)
         _host.on_change = [shortcuts.clear]
         _loop = loop
+        threading.Thread(target=_serve, args=(_host, loop), name="network", daemon=True).start()
+
+
+def _serve(host: Host, loop: Loop) -> None:
+    host.watch(loop, _generation.get(), files.write)
+    loop.run()
 
 
 def claim(config: dict[str, Any]) -> None:
     """Start serving. ``config`` comes from the gate, which sends it again whenever the rules change."""
     wake()
-    assert _host is not None and _loop is not None
-    host, loop = _host, _loop
     files.write(config)
-
-    def serve() -> None:
-        host.watch(loop, config.get("generation", 0), files.write)
-        loop.run()
-
-    threading.Thread(target=serve, name="network", daemon=True).start()
+    _generation.put(config.get("generation", 0))

@@ -19,6 +19,7 @@ from .. import linux
 from ..errors import GuestFault, SandboxError
 from ..images.host import HOME, LAYER, Image
 from ..link import Link, LinkClosed, Message
+from ..state import private_directory
 from .base import Backend, Machine, Share
 
 _LOG_TAIL = 8 << 10  # Bytes of the runtime's output that are kept. The guest can write there without end.
@@ -185,9 +186,12 @@ class KeptMachine(Machine):
 
     monitor: Link
 
-    def __init__(self, keeper: KeeperProcess, image: Image, control: socket.socket, monitor: Link) -> None:
+    def __init__(
+        self, keeper: KeeperProcess, image: Image, folder: Path, control: socket.socket, monitor: Link
+    ) -> None:
         self._keeper = keeper
         self._image = image
+        self._blank = folder / "scratch"
         self._control = control
         self.pid = keeper.pid
         self.monitor = monitor
@@ -201,14 +205,16 @@ class KeptMachine(Machine):
         return attach | {"direct": mounted.get("direct", False)}, mounted["fds"][0]
 
     def connect(self) -> socket.socket:
+        """Also makes new scratch space, while the runtime starts and before anybody waits for a claim."""
+        for name in _SCRATCH:
+            (private_directory(self._blank) / name).mkdir()
+        self._image.write(self._blank / "env", beneath=LAYER)
         return self._control
 
     def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], Message]:
         """Scratch space is three host folders behind the files gate, which counts and logs what they hold."""
         if not (folder / "env").exists():
-            for name in _SCRATCH:
-                (folder / name).mkdir()
-            self._image.write(folder / "env", beneath=LAYER)
+            self._blank.rename(folder)
         return [Share(str(folder / name), target, "scratch", True) for name, target in _SCRATCH.items()], {}
 
     def kill(self) -> None:

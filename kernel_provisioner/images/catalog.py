@@ -229,7 +229,9 @@ def load(setting: str, variables: Mapping[str, str], state: Path, report: Report
 def is_current(image: Image, setting: str, variables: Mapping[str, str], state: Path) -> bool:
     """Whether ``load`` would still give ``image``. A sandbox may have waited long in the pool."""
     with suppress(SandboxError, OSError):
-        return not image.root or _Source(setting, variables, state).known() == image
+        if not image.root:
+            return not stamps.first_change(image.stamps)
+        return _Source(setting, variables, state).known() == image
     return False
 
 
@@ -239,7 +241,10 @@ def files(state: Path) -> list[Path]:
 
 
 def _records(state: Path) -> Iterator[tuple[Path, _Record | None]]:
-    return ((file, _read(file)) for file in state.glob(f"images/sources/{_FORMAT}-*.json"))
+    folder = state / "images" / "sources"
+    for name in os.listdir(folder) if folder.is_dir() else ():  # Each claim asks, and a glob is slow to compile.
+        if name.startswith(f"{_FORMAT}-") and name.endswith(".json"):
+            yield folder / name, _read(folder / name)
 
 
 def collect(state: Path, everything: bool = False) -> list[str]:

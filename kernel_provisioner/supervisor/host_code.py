@@ -15,17 +15,20 @@ from ..state import shipped
 _IMPORTABLE = ("*.py", "*.pyc", "*.so", "__pycache__/", "*/__init__.*", "*.dist-info/", "*.egg-info/")
 
 
-def environments(image: Image) -> list[str]:
-    """The kernel's environment, Jupyter's, and this package, which may be an editable install."""
-    own = (sys.prefix, sys.base_prefix, Path(__file__).parent.parent, shipped("guest"), shipped("snapshots"))
-    return sorted({*image.prefixes, *(os.path.realpath(str(each)) for each in own)})
+class HostCode:
+    """Worked out before the claim, as far as it can be."""
 
+    def __init__(self, image: Image) -> None:
+        package = (Path(__file__).parent.parent, shipped("guest"), shipped("snapshots"))
+        own = (os.path.realpath(str(each)) for each in (sys.prefix, sys.base_prefix, *package))
+        #: The kernel's environment, Jupyter's, and this package, which may be an editable install.
+        self.environments = sorted({*image.prefixes, *own})
+        self._on_path = sorted({os.path.realpath(entry) for entry in (*image.on_path, *sys.path)})
 
-def patterns(image: Image, project: str | None) -> list[str]:
-    """Patterns to protect, for each folder of the project that an editable install has put on sys.path."""
-    folders = sorted({os.path.realpath(entry) for entry in (*image.on_path, *sys.path)})
-    inside = [Path(each).relative_to(project) for each in folders if project and within(each, [project])]
-    return [f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE]
+    def patterns(self, project: str | None) -> list[str]:
+        """Patterns to protect, for each folder of the project that an editable install has on sys.path."""
+        inside = [Path(each).relative_to(project) for each in self._on_path if project and within(each, [project])]
+        return [f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE]
 
 
 def image_sources(state: Path, project: str | None) -> list[str]:

@@ -55,9 +55,12 @@ class Peer:
         return answer
 
     async def ask(self, message: Message, timeout: float) -> Message:
+        return await self.answer(self.request(message), timeout)
+
+    async def answer(self, request: asyncio.Future[Message], timeout: float) -> Message:
         try:
             async with asyncio.timeout(timeout):
-                return await self.request(message)
+                return await request
         except TimeoutError:
             raise SandboxError(f"The {self.name} did not answer within {timeout:g} s.") from None
 

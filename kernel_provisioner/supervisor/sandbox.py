@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from .. import link, linux
 from ..backends import choice, obstacles, snapshots
@@ -21,6 +21,7 @@ from ..gates import files, network
 from ..gates.channels.kernel import CHANNELS, Kernel
 from ..gates.channels.messages import Message as KernelMessage
 from ..gates.channels.outputs import guest_environment
+from ..gates.network.streams import together
 from ..images import catalog, host
 from ..link import Link, Message
 from ..policy import Policy, check_ceiling, refusal
@@ -102,6 +103,7 @@ class Sandbox:
     def _prepare(self) -> None:
         self.image, self.shape, self.backend, self.note = plan(self.order, self._state)
         self.snapshot = snapshots.ensure(self.backend, self.image, self.shape, self._state)
+        self._host_code = host_code.HostCode(self.image)
         self.cold = self.backend.why_cold(self.snapshot.folder)
         if self.cold and self.backend.saves:
             self.note = self.cold
@@ -123,12 +125,11 @@ class Sandbox:
     def remove_scratch(self, folder: Path) -> None:
         remove_tree(folder)
 
-    def is_stale(self) -> bool:
-        """Whether the same order would now give another sandbox."""
-        order = self.order
-        return self.snapshot.is_stale() or not catalog.is_current(
-            self.image, order.image, order.engine, self._state
-        )
+    def is_stale(self, part: Literal["image", "snapshot"]) -> bool:
+        """Whether the same order would now give another. The snapshot takes milliseconds to check."""
+        if part == "snapshot":
+            return self.snapshot.is_stale()
+        return not catalog.is_current(self.image, self.order.image, self.order.engine, self._state)
 
     def launch(self) -> None:
         private_directory(Port.SHELL.path(self._folder).parent)
@@ -199,8 +200,8 @@ class Sandbox:
         )
         self.dead = asyncio.Event()
         asyncio.get_running_loop().add_reader(self._died, self._machine_died, on_end)
-        await self.agent.ask({"op": "resume", **_freshness()}, self.backend.patience)
-        await self._accept_kernel()
+        resuming = self.agent.ask({"op": "resume", **_freshness()}, self.backend.patience)
+        await together(resuming, self._accept_kernel())
 
     def _machine_died(self, on_end: Callable[[SandboxError], None]) -> None:
         asyncio.get_running_loop().remove_reader(self._died)
@@ -215,11 +216,11 @@ class Sandbox:
         except TimeoutError:
             raise SandboxError("The kernel in the sandbox does not answer.") from None
 
-    async def claim(self, claim: Claim, policy: Policy) -> list[str]:
-        """Put the limits in force and share the project. Returns notes for the first cell."""
+    def share(self, claim: Claim, policy: Policy) -> None:
+        """A claim's first step: put the limits in force, and set the gates to work. It waits for neither."""
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
-        layout = self.lay_out(claim, policy)
+        self.layout = layout = self.lay_out(claim, policy)
         shared, scratch = layout.shares, layout.scratch
         shares = [{"name": str(number), **vars(each)} for number, each in enumerate([*shared, *scratch])]
         self.growth = claim.carried.get("growth", 0)
@@ -239,10 +240,13 @@ class Sandbox:
             "shared": [each.path for each in shared],
             "granted": layout.granted,
         }
-        _, egress = await asyncio.gather(
-            self.files.ask(common | for_files, self.backend.patience),
-            self.network.ask(common | for_network, self.backend.patience),
-        )
+        self._sharing = self.files.request(common | for_files), self.network.request(common | for_network)
+        self._binds = [(each["name"], each["target"]) for each in shares]
+
+    async def shared(self, claim: Claim, policy: Policy) -> Message:
+        """The second: wait for the gates. Returns what the agent is to be told, for ``move_in``."""
+        await self.files.answer(self._sharing[0], self.backend.patience)
+        egress = await self.network.answer(self._sharing[1], self.backend.patience)
         self.allowed, self.secrets = list(policy.allow_hosts), egress["redact"]
         for op, rule in claim.carried.get("egress", ()):
             with suppress(SandboxError):  # The policy, or its ceiling, has changed since.
@@ -252,23 +256,26 @@ class Sandbox:
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(policy.outputs) | variables(policy, claim.environ) | egress["env"]
         env.pop("LD_LIBRARY_PATH", None)  # The kernel has it from its start, with a GPU's libraries added.
-        for_agent: dict[str, Any] = {
+        return {
             "op": "claim",
-            "shares": [(each["name"], each["target"]) for each in shares],
-            "image_paths": layout.image_paths,
-            "machine": layout.machine | _freshness(),
+            "shares": self._binds,
+            "image_paths": self.layout.image_paths,
+            "machine": self.layout.machine | _freshness(),
+            "restarted": bool(claim.carried),
             "network": egress["guest"],
             "cwd": claim.cwd,
             "env": env | {"PWD": claim.cwd},
             "umask": claim.umask,
             "processes": policy.processes,
         }
-        if (await self.agent.ask(for_agent, self.backend.patience)).get("cold"):
+
+    async def move_in(self, request: asyncio.Future[Message]) -> None:
+        """The last: wait for the agent. After a restart, this may run code from scratch space."""
+        if (await self.agent.answer(request, self.backend.patience)).get("cold"):
             self.kernel.close()
             await self._accept_kernel()
         while self._ports:
             self._ports.popitem()[1].close()
-        return layout.notes
 
     def lay_out(self, claim: Claim, policy: Policy) -> Layout:
         image = self.image
@@ -277,7 +284,7 @@ class Sandbox:
         scratch, machine = self.machine.attach_scratch(private_directory(Path(claim.scratch)), policy.disk)
         shares, notes = self._shares(claim, policy)
         sources = host_code.image_sources(self._state, claim.project)
-        guarded = host_code.environments(image), [*host_code.patterns(image, claim.project), *sources]
+        guarded = self._host_code.environments, [*self._host_code.patterns(claim.project), *sources]
         return Layout(shares, scratch, machine, *guarded, list(image.environment), notes)
 
     async def change_egress(self, op: str, rule: str) -> Message:

@@ -20,6 +20,7 @@ from ..backends import choice
 from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
 from ..link import Link, LinkClosed, Message
+from ..policy import Policy
 from ..state import private_directory, remove_tree
 from . import places
 from .desk import Desk
@@ -32,6 +33,7 @@ _CAUSE = 0.3  # Seconds to wait, when a part dies, for the reason: a memory limi
 _DRAIN = 1.0  # Seconds for last messages to arrive from the guest, and to leave for the clients.
 _LINGER = 1.0  # Seconds that a client has to read why its cell stopped, before it sees the kernel dead.
 _REAP = 5.0
+_STALE = lost("stale", "The environment has changed.")
 
 
 class _Dismissed(BaseException):
@@ -137,15 +139,21 @@ class _Warden:
         await sandbox.resume(self._on_event, self._on_broken)
         self._resumed = True
         self._supervisor.send({"event": "ready"})
+        if not self._claimed.done():
+            sandbox.kernel.rehearse()
         request = await self._claimed
         listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
-        if sandbox.is_stale():
-            return self._end(lost("stale", "The environment has changed."))
+        if sandbox.is_stale("image"):
+            return self._end(_STALE)
         if request["isolation"] not in (None, sandbox.backend.name):
             return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
+        policy = Policy.from_json(claim.policy)
+        sandbox.share(claim, policy)
+        if sandbox.is_stale("snapshot"):  # While the gates work.
+            return self._end(_STALE)
         places.label(self._folder / "warden", claim.id)
-        self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
+        self._watch = watch = Watch(sandbox, claim, policy, self._state, self._end, self._spawn)
         weaker = list(sandbox.cgroup.weaker.values())
         start = {
             "event": "start",
@@ -159,8 +167,11 @@ class _Warden:
         watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
-        notes = await sandbox.claim(claim, watch.policy)
-        gate = watch.open_gate()
+        moving = sandbox.move_in(sandbox.agent.request(await sandbox.shared(claim, policy)))
+        # With no earlier kernel's files in its way this hardly fails, and it is over before a client connects.
+        is_quick = sandbox.machine.monitor and not claim.carried
+        gate = watch.open_gate(self._spawn(moving) if is_quick else await moving)
+        notes = list(sandbox.layout.notes)
         if weaker:
             notes.append(f"{' '.join(weaker)} `jupyter sandbox doctor` gives the remedy.")
         for note in (*claim.notes, claim.carried.get("note"), sandbox.note, *notes, *watch.early_notes):

@@ -63,12 +63,13 @@ class Watch:
         self,
         sandbox: Sandbox,
         claim: Claim,
+        policy: Policy,
         state: Path,
         end: Callable[[Ending], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.claim = claim
-        self.policy = Policy.from_json(claim.policy)
+        self.policy = policy
         self.sandbox = sandbox
         self._spawn = spawn
         self._end = end
@@ -84,7 +85,9 @@ class Watch:
         self._charged = 0
         self._scratch_held: int | None = None  # By the guest's own word.
 
-    def open_gate(self) -> ChannelsGate:
+    def open_gate(self, claiming: asyncio.Task[None] | None) -> ChannelsGate:
+        """No request reaches the kernel until ``claiming`` is done."""
+        self._claiming = claiming
         signer = Signer(self.claim.key.encode("latin-1"), self.claim.signature_scheme)
         self.gate = ChannelsGate(self, self.sandbox.kernel, self.policy, signer)
         self.journal.secrets = self.sandbox.secrets
@@ -136,6 +139,9 @@ class Watch:
         return stop
 
     async def begin(self, request: Request) -> None:
+        if self._claiming:
+            await asyncio.wait([self._claiming])
+            self._claiming = None
         self._woken.set()
         if request.is_cell:
             # What the gates hold from between the cells is logged before the cell is.

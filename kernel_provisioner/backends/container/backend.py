@@ -81,4 +81,4 @@ class Container(Backend):
         keeper = KeeperProcess(folder / "runc.log", keep, (stdin.fileno(), warden.fileno()))
         stdin.close()
         warden.close()
-        return KeptMachine(keeper, image, control, monitor)
+        return KeptMachine(keeper, image, folder, control, monitor)

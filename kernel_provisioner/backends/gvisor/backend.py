@@ -124,4 +124,4 @@ class Gvisor(Backend):
         keeper = KeeperProcess(folder / "runsc.log", keep, (stdin.fileno(), warden.fileno()))
         stdin.close()
         warden.close()
-        return KeptMachine(keeper, image, control, monitor)
+        return KeptMachine(keeper, image, folder, control, monitor)

@@ -47,8 +47,7 @@ class Kernel:
         published = asyncio.ensure_future(anext(self.messages("iopub"), None))
         try:
             for attempt in range(1, 1000):
-                header = {"msg_id": f"gate-{attempt}", "msg_type": "kernel_info_request", "version": "5.3"}
-                self.send("shell", Message(header | {"session": "gate", "username": "gate"}))
+                self._ask(f"gate-{attempt}", "kernel_info_request")
                 if (reply := await anext(self.messages("shell"), None)) is None:
                     break
                 if (await asyncio.wait([published], timeout=0.01 * attempt))[0] and published.result():
@@ -56,6 +55,14 @@ class Kernel:
         finally:
             published.cancel()
         raise GuestFault("The kernel did not answer as it started.")
+
+    def rehearse(self) -> None:
+        """Run an empty cell that leaves no trace: a restored guest's first touch of each page is slow."""
+        self._ask("gate-rehearsal", "execute_request", code="None", silent=True)
+
+    def _ask(self, msg_id: str, msg_type: str, **content: object) -> None:
+        header = {"msg_id": msg_id, "msg_type": msg_type, "version": "5.3"}
+        self.send("shell", Message(header | {"session": "gate", "username": "gate"}, content=content))
 
     def send(self, channel: str, message: Message) -> None:
         writer = self._writers[channel]
