@@ -132,6 +132,12 @@ class Agent:
         network.wake()
         self._kernel.answer()
 
+    def _on_rehearse(self, request: Message) -> None:
+        """Take the steps of a claim that change nothing."""
+        binds.rehearse(_FOLDER, self._machine)
+        processes.listed()
+        self._kernel.ask({"op": "rehearse"})
+
     def _on_claim(self, request: Message) -> Message:
         """Bind the sandbox to its project. Answers ``cold`` if the kernel had to be started anew."""
         shares = [(f"{SHARES}/{name}", target) for name, target in request["shares"]]

@@ -7,7 +7,7 @@ import os
 import stat
 
 from . import linux
-from .machine import IMAGE, Machine
+from .machine import IMAGE, SHARES, Machine
 
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 
@@ -19,6 +19,13 @@ def _bind(source: str, target: str, machine: Machine) -> None:
 def keep_image(machine: Machine) -> None:
     os.makedirs(IMAGE, exist_ok=True)
     _bind("/", IMAGE, machine)
+
+
+def rehearse(folder: str, machine: Machine) -> None:
+    os.path.lexists(f"{SHARES}/0")
+    _make_mount_point(folder, IMAGE, machine.kernel_owner, set())
+    _bind(folder, IMAGE, machine)
+    linux.unmount(IMAGE)
 
 
 def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Machine) -> None:

@@ -55,11 +55,13 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         """Start the sandbox. Nobody calls ``cleanup`` after a failed first start, so that leaves nothing."""
         manager: Any = self.parent
         restarting = self._lease is not None
+        environ = {**os.environ, **kwargs["env"]}
         try:
+            self._lease = Lease.ahead(environ, self._lease)
             state, order, claim = describe(
                 str(self.kernel_id),
                 working_folder(kwargs.get("cwd")),
-                {**os.environ, **kwargs["env"]},
+                environ,
                 key=manager.session.key,
                 signature_scheme=manager.session.signature_scheme,
                 traitlets=self._traitlets(),

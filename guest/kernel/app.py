@@ -31,7 +31,7 @@ def main(descriptor: int) -> None:
     def on_request(*_: object) -> None:
         request = json.loads(talk.readline())
         try:
-            answer(kernel.resume() if request["op"] == "resume" else kernel.claim(request))
+            answer(getattr(kernel, request["op"])(request))
         except Exception as error:
             answer({"error": f"{type(error).__name__}: {error}"})
         if request["op"] == "claim":
@@ -126,9 +126,13 @@ class _Kernel:
     def loaded_files(self) -> list[str]:
         return preload.files_of([*sys.modules.values(), *self._shelf.modules.values()])
 
-    def resume(self) -> dict[str, Any]:
+    def resume(self, request: dict[str, Any]) -> dict[str, Any]:
         clones.reseed(self.app)
         return {}
+
+    def rehearse(self, request: dict[str, Any]) -> dict[str, Any]:
+        env = {"HOME": os.environ["HOME"]}
+        return self.claim({"env": env, "umask": 0o022, "cwd": "/", "processes": None, "restarted": False})
 
     def _forget_listings(self) -> None:
         """All but those of the image's own folders, which a claim does not change."""

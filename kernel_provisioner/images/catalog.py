@@ -229,9 +229,7 @@ def load(setting: str, variables: Mapping[str, str], state: Path, report: Report
 def is_current(image: Image, setting: str, variables: Mapping[str, str], state: Path) -> bool:
     """Whether ``load`` would still give ``image``. A sandbox may have waited long in the pool."""
     with suppress(SandboxError, OSError):
-        if not image.root:
-            return not stamps.first_change(image.stamps)
-        return _Source(setting, variables, state).known() == image
+        return not image.root or _Source(setting, variables, state).known() == image
     return False
 
 

@@ -95,12 +95,16 @@ class Kernel:
         async with self._launching:
             if self.started:
                 return
+            self._lease = client.Lease.ahead(os.environ)
             if "project" not in self._settings:
                 self._temporary = TemporaryProject()
             self._folder = self._temporary.path if self._temporary else Path(self._settings["project"])
             launch = Launch(self.id, self._key, self._folder, self._settings)
             self.trail = Trail(launch.state, self.id)
-            self._lease = await client.Lease.open(launch.state)
+            if self._lease:
+                await self._lease.poll()
+            if self._lease is None or self._lease.broken:
+                self._lease = await client.Lease.open(launch.state)
             await self._begin_sandbox(self._lease, launch, keep_clocks=False)
             self.started = True
 

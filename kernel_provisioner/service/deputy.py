@@ -8,7 +8,7 @@ import socket
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..backends import cgroups, snapshots
 from ..backends.firecracker.scratch import NAME as SCRATCH_DISK
@@ -80,8 +80,8 @@ class _Deputy:
         names, fds = self.sandbox.hand_over()
         return {"names": names, "fds": fds}
 
-    def is_stale(self, part: Literal["image", "snapshot"]) -> Message:
-        return {"stale": self.sandbox.is_stale(part)}
+    def is_stale(self) -> Message:
+        return {"stale": self.sandbox.is_stale()}
 
     def discard_snapshot(self) -> None:
         self.sandbox.discard_snapshot()

@@ -7,7 +7,7 @@ import socket
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal, cast
+from typing import ClassVar, cast
 
 import msgspec
 
@@ -167,8 +167,8 @@ class RemoteSandbox(Sandbox):
             return list(chore("obstacles")["obstacles"])
         return []
 
-    def is_stale(self, part: Literal["image", "snapshot"]) -> bool:
-        return bool(self._deputy.ask("is_stale", part=part)["stale"])
+    def is_stale(self) -> bool:
+        return bool(self._deputy.ask("is_stale")["stale"])
 
     def discard_snapshot(self) -> None:
         with suppress(SandboxError):

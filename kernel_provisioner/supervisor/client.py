@@ -56,6 +56,19 @@ class Lease:
                 "permissions, or set JUPYTER_SANDBOX_HOME."
             ) from error
 
+    @classmethod
+    def ahead(cls, environ: Mapping[str, str], held: "Lease | None" = None) -> "Lease | None":
+        """Say that a launch is being worked out, on the lease that is ``held`` or else on a new one.
+
+        Returns that lease. This starts no supervisor, and leaves the machine's service alone.
+        """
+        if sys.platform != "linux" or serving.socket_path():
+            return held
+        with suppress(OSError, LinkClosed):
+            held = held or cls(link.connect(places.own(state_home(environ)) / "socket"))
+            held._link.send({"op": "expect"})
+        return held
+
     async def launch(self, order: Order, claim: Claim, listeners: Sequence[socket.socket]) -> Message:
         request = {"op": "launch", "order": order.to_json(), "claim": claim.to_json()}
         with suppress(LinkClosed):

@@ -32,6 +32,10 @@ class Pool(Generic[T]):
         line = self._lines.get(order)
         return line.waiting.pop(0) if line and line.waiting else None
 
+    def likeliest(self) -> T | None:
+        """The warden that the next claim will take, if that has the order of the last."""
+        return next((line.waiting[0] for line in reversed(self._lines.values()) if line.waiting), None)
+
     def want(self, order: str, size: int, now: float) -> None:
         """A sandbox of this order has started: keep ``size`` more waiting."""
         line = self._lines.pop(order, None) or _Line(size, now)

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from .. import link, linux
 from ..backends import choice, obstacles, snapshots
@@ -125,11 +124,12 @@ class Sandbox:
     def remove_scratch(self, folder: Path) -> None:
         remove_tree(folder)
 
-    def is_stale(self, part: Literal["image", "snapshot"]) -> bool:
-        """Whether the same order would now give another. The snapshot takes milliseconds to check."""
-        if part == "snapshot":
-            return self.snapshot.is_stale()
-        return not catalog.is_current(self.image, self.order.image, self.order.engine, self._state)
+    def is_stale(self) -> bool:
+        """Whether the same order would now give another sandbox."""
+        order = self.order
+        return self.snapshot.is_stale() or not catalog.is_current(
+            self.image, order.image, order.engine, self._state
+        )
 
     def launch(self) -> None:
         private_directory(Port.SHELL.path(self._folder).parent)
@@ -216,11 +216,16 @@ class Sandbox:
         except TimeoutError:
             raise SandboxError("The kernel in the sandbox does not answer.") from None
 
-    def share(self, claim: Claim, policy: Policy) -> None:
-        """A claim's first step: put the limits in force, and set the gates to work. It waits for neither."""
+    def rehearse(self) -> None:
+        """For the pool. A restored guest's first touch of each page is slow, so it goes through the motions."""
+        self.agent.request({"op": "rehearse"})
+        self.kernel.rehearse()
+
+    async def claim(self, claim: Claim, policy: Policy) -> list[str]:
+        """Put the limits in force, share the project and tell the agent. Returns notes for the first cell."""
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
-        self.layout = layout = self.lay_out(claim, policy)
+        layout = self.lay_out(claim, policy)
         shared, scratch = layout.shares, layout.scratch
         shares = [{"name": str(number), **vars(each)} for number, each in enumerate([*shared, *scratch])]
         self.growth = claim.carried.get("growth", 0)
@@ -240,13 +245,9 @@ class Sandbox:
             "shared": [each.path for each in shared],
             "granted": layout.granted,
         }
-        self._sharing = self.files.request(common | for_files), self.network.request(common | for_network)
-        self._binds = [(each["name"], each["target"]) for each in shares]
-
-    async def shared(self, claim: Claim, policy: Policy) -> Message:
-        """The second: wait for the gates. Returns what the agent is to be told, for ``move_in``."""
-        await self.files.answer(self._sharing[0], self.backend.patience)
-        egress = await self.network.answer(self._sharing[1], self.backend.patience)
+        sharing = self.files.request(common | for_files)
+        egress = await self.network.ask(common | for_network, self.backend.patience)
+        await self.files.answer(sharing, self.backend.patience)
         self.allowed, self.secrets = list(policy.allow_hosts), egress["redact"]
         for op, rule in claim.carried.get("egress", ()):
             with suppress(SandboxError):  # The policy, or its ceiling, has changed since.
@@ -256,11 +257,11 @@ class Sandbox:
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(policy.outputs) | variables(policy, claim.environ) | egress["env"]
         env.pop("LD_LIBRARY_PATH", None)  # The kernel has it from its start, with a GPU's libraries added.
-        return {
+        for_agent = {
             "op": "claim",
-            "shares": self._binds,
-            "image_paths": self.layout.image_paths,
-            "machine": self.layout.machine | _freshness(),
+            "shares": [(each["name"], each["target"]) for each in shares],
+            "image_paths": layout.image_paths,
+            "machine": layout.machine | _freshness(),
             "restarted": bool(claim.carried),
             "network": egress["guest"],
             "cwd": claim.cwd,
@@ -268,10 +269,12 @@ class Sandbox:
             "umask": claim.umask,
             "processes": policy.processes,
         }
+        self._moving = self.agent.request(for_agent)
+        return layout.notes
 
-    async def move_in(self, request: asyncio.Future[Message]) -> None:
-        """The last: wait for the agent. After a restart, this may run code from scratch space."""
-        if (await self.agent.answer(request, self.backend.patience)).get("cold"):
+    async def move_in(self) -> None:
+        """Wait until the agent has bound the shares, and the kernel is in its project."""
+        if (await self.agent.answer(self._moving, self.backend.patience)).get("cold"):
             self.kernel.close()
             await self._accept_kernel()
         while self._ports:

@@ -1,7 +1,8 @@
 """The supervisor's loop: leases, wardens and the pool. It has one thread, so that it can fork.
 
 A client sends ``launch`` (with the five listening sockets) and is told ``started`` or ``failed``, and later
-``exited``. It may then launch again. It may send ``signal`` at any time; anyone may send ``stop``.
+``exited``. It may then launch again. It may send ``signal`` at any time; anyone may send ``stop``. With
+``expect`` it says that it is working out a launch, so that the pool can meanwhile check for a stale snapshot.
 
 The machine's service extends this class, for a supervisor that is not its clients' user.
 """
@@ -44,6 +45,7 @@ class _Lease:
     owner: int | None  # A pidfd. A fork of the client may keep the connection open after its death.
     warden: "_Warden | None" = None
     launch: Message | None = None  # The one under way.
+    checker: "_Warden | None" = None  # Told to check its snapshot, since that launch began.
     attempts: int = 0
     isolation: str | None = None  # What its last sandbox had.
     carried: dict[str, Any] = field(default_factory=dict)
@@ -195,6 +197,11 @@ class Supervisor:
                 self._part(lease.warden)
             lease.launch, lease.attempts = request, 0
             self._launch(lease)
+        elif op == "expect":
+            lease.checker = next_up = self._pool.likeliest()
+            if next_up:
+                with suppress(LinkClosed):
+                    next_up.link.send({"op": "check"})
         elif op == "signal" and lease.warden:
             with suppress(LinkClosed):
                 lease.warden.link.send(request)
@@ -218,8 +225,10 @@ class Supervisor:
         except OSError as error:
             return self._conclude(lease, {"event": "failed", "text": f"No warden can be started: {error}."})
         lease.warden, chosen.lease, chosen.kernel_id = chosen, lease, claim["id"]
+        request = {"op": "claim", "claim": claim, "isolation": kept, "checked": chosen is lease.checker}
+        lease.checker = None
         with suppress(LinkClosed):  # Its exit will show.
-            chosen.link.send({"op": "claim", "claim": claim, "isolation": kept}, lease.launch["fds"])
+            chosen.link.send(request, lease.launch["fds"])
 
     def _conclude(self, lease: _Lease, answer: Message) -> None:
         for fd in lease.launch["fds"] if lease.launch else ():

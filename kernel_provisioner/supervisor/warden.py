@@ -1,6 +1,6 @@
 """The warden: the process that holds one sandbox, from its restore to its end.
 
-From the supervisor it takes ``claim`` (with the five listening sockets), ``signal`` and
+From the supervisor it takes ``check``, ``claim`` (with the five listening sockets), ``signal`` and
 ``release``. It tells it ``ready``, then ``started``, ``stale`` or ``failed``, and at last ``ended``;
 and ``carry``, with what the kernel's next sandbox must know.
 """
@@ -19,8 +19,8 @@ from .. import linux
 from ..backends import choice
 from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
+from ..gates.channels.requests import Stop
 from ..link import Link, LinkClosed, Message
-from ..policy import Policy
 from ..state import private_directory, remove_tree
 from . import places
 from .desk import Desk
@@ -33,7 +33,6 @@ _CAUSE = 0.3  # Seconds to wait, when a part dies, for the reason: a memory limi
 _DRAIN = 1.0  # Seconds for last messages to arrive from the guest, and to leave for the clients.
 _LINGER = 1.0  # Seconds that a client has to read why its cell stopped, before it sees the kernel dead.
 _REAP = 5.0
-_STALE = lost("stale", "The environment has changed.")
 
 
 class _Dismissed(BaseException):
@@ -96,7 +95,7 @@ class _Warden:
         self._readers: list[asyncio.Task[None]] = []
         self._watch: Watch | None = None
         self._claim: Claim | None = None
-        self._resumed = self._serving = self._orphaned = False
+        self._resumed = self._serving = self._orphaned = self._was_fresh = False
         self._status = 1
 
     async def run(self) -> None:
@@ -140,20 +139,16 @@ class _Warden:
         self._resumed = True
         self._supervisor.send({"event": "ready"})
         if not self._claimed.done():
-            sandbox.kernel.rehearse()
+            sandbox.rehearse()
         request = await self._claimed
         listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
-        if sandbox.is_stale("image"):
-            return self._end(_STALE)
+        if not (request["checked"] and self._was_fresh) and sandbox.is_stale():
+            return self._end(lost("stale", "The environment has changed."))
         if request["isolation"] not in (None, sandbox.backend.name):
             return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
-        policy = Policy.from_json(claim.policy)
-        sandbox.share(claim, policy)
-        if sandbox.is_stale("snapshot"):  # While the gates work.
-            return self._end(_STALE)
         places.label(self._folder / "warden", claim.id)
-        self._watch = watch = Watch(sandbox, claim, policy, self._state, self._end, self._spawn)
+        self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
         weaker = list(sandbox.cgroup.weaker.values())
         start = {
             "event": "start",
@@ -167,11 +162,14 @@ class _Warden:
         watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
-        moving = sandbox.move_in(sandbox.agent.request(await sandbox.shared(claim, policy)))
-        # With no earlier kernel's files in its way this hardly fails, and it is over before a client connects.
-        is_quick = sandbox.machine.monitor and not claim.carried
-        gate = watch.open_gate(self._spawn(moving) if is_quick else await moving)
-        notes = list(sandbox.layout.notes)
+        notes = await sandbox.claim(claim, watch.policy)
+        # With no earlier kernel's files in its way this hardly fails, so the client may connect meanwhile.
+        if sandbox.machine.monitor and not claim.carried:
+            self._spawn(self._move_in(watch))
+        else:
+            await sandbox.move_in()
+            watch.admit()
+        gate = watch.open_gate()
         if weaker:
             notes.append(f"{' '.join(weaker)} `jupyter sandbox doctor` gives the remedy.")
         for note in (*claim.notes, claim.carried.get("note"), sandbox.note, *notes, *watch.early_notes):
@@ -196,6 +194,13 @@ class _Warden:
             {"event": "started", "isolation": sandbox.backend.name, "provisional": provisional}
         )
 
+    async def _move_in(self, watch: Watch) -> None:
+        try:
+            await self._sandbox.move_in()
+        except SandboxError as error:
+            return self._end(Ending("fault", Stop("SandboxLost", f"The kernel cannot start. {error}"), stays=True))
+        watch.admit()
+
     def _carry(self, **values: object) -> None:
         self._supervisor.send({"event": "carry", "values": values})
 
@@ -206,6 +211,8 @@ class _Warden:
         if op == "claim":
             self._sandbox.cgroup.set_background(False)
             self._claimed.set_result(request)
+        elif op == "check":
+            self._was_fresh = self._resumed and not self._sandbox.is_stale()
         elif op == "release":
             self._release(request["why"])
         elif request["number"] in (signal.SIGKILL, signal.SIGTERM):
@@ -265,6 +272,7 @@ class _Warden:
             if ending.reason != "memory" and self._sandbox.cgroup.out_of_memory():
                 return self._end(self._watch.out_of_memory())
             self._watch.ended = ending
+            self._watch.admit()
         self._ending.set_result(ending)
 
     # The end
@@ -305,11 +313,10 @@ class _Warden:
             sandbox.remove_scratch(Path(self._claim.scratch))
 
     async def _stay(self, watch: Watch, ending: Ending) -> None:
-        """Go on answering in the kernel's name: briefly, or after its lifetime until it is restarted."""
-        expired = ending.reason == "lifetime"
-        if expired or ending.reason == "killed":  # Code in scratch space could start by itself in the next.
+        """Go on answering in the kernel's name: briefly, or if its end ``stays``, until it is restarted."""
+        if ending.stays or ending.reason == "killed":  # Code in scratch space could start by itself in the next.
             self._sandbox.reap(_REAP)
             await asyncio.to_thread(self._sandbox.remove_scratch, Path(watch.claim.scratch))
         waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]
-        await asyncio.wait(waits, timeout=None if expired else _LINGER, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waits, timeout=None if ending.stays else _LINGER, return_when=asyncio.FIRST_COMPLETED)
         await watch.gate.close(_DRAIN)

@@ -34,6 +34,7 @@ class Ending:
     reason: str  # For the audit log.
     stop: Stop  # For the cells that are open.
     orderly: bool = False  # The guest is trusted to be quick about writing out its scratch disk.
+    stays: bool = False  # The kernel seems to live on, so that whoever runs a cell later learns why it cannot.
 
 
 def lost(reason: str, text: str, orderly: bool = False) -> Ending:
@@ -63,13 +64,12 @@ class Watch:
         self,
         sandbox: Sandbox,
         claim: Claim,
-        policy: Policy,
         state: Path,
         end: Callable[[Ending], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.claim = claim
-        self.policy = policy
+        self.policy = Policy.from_json(claim.policy)
         self.sandbox = sandbox
         self._spawn = spawn
         self._end = end
@@ -78,6 +78,7 @@ class Watch:
         self.started = time.time()
         self.ended: Ending | None = None
         self.early_notes: deque[str] = deque(maxlen=_EARLY_NOTES)  # On code that ran as the kernel started.
+        self._admitting = asyncio.Event()
         self._woken = asyncio.Event()
         self._stopping: dict[Request, asyncio.Future[Message]] = {}
         self._began: dict[Request, float] = {}  # Those whose start was logged.
@@ -85,15 +86,17 @@ class Watch:
         self._charged = 0
         self._scratch_held: int | None = None  # By the guest's own word.
 
-    def open_gate(self, claiming: asyncio.Task[None] | None) -> ChannelsGate:
-        """No request reaches the kernel until ``claiming`` is done."""
-        self._claiming = claiming
+    def open_gate(self) -> ChannelsGate:
         signer = Signer(self.claim.key.encode("latin-1"), self.claim.signature_scheme)
         self.gate = ChannelsGate(self, self.sandbox.kernel, self.policy, signer)
         self.journal.secrets = self.sandbox.secrets
         cpu = self.sandbox.cgroup.cpu_seconds()
         self.clocks = Clocks(self.policy, self.sandbox.shape.cpus, time.monotonic(), cpu, self._task)
         return self.gate
+
+    def admit(self) -> None:
+        """Requests wait for this: until the kernel is in its project and under its limits, or has ended."""
+        self._admitting.set()
 
     def carried_clocks(self) -> dict[str, Any] | None:
         """For a restart with ``keep_clocks``, which does not overrule a person who killed the sandbox."""
@@ -139,9 +142,7 @@ class Watch:
         return stop
 
     async def begin(self, request: Request) -> None:
-        if self._claiming:
-            await asyncio.wait([self._claiming])
-            self._claiming = None
+        await self._admitting.wait()
         self._woken.set()
         if request.is_cell:
             # What the gates hold from between the cells is logged before the cell is.
@@ -266,7 +267,7 @@ class Watch:
             action = "interrupted" if trip.request else "destroyed"
             self._log_limit(trip.setting, trip.value, action, trip.stop.text)
         if trip.request is None:
-            return self._end(Ending(trip.setting, trip.stop))
+            return self._end(Ending(trip.setting, trip.stop, stays=trip.setting == "lifetime"))
         trip.request.stop, trip.request.waiting = trip.stop, False
         self._stopping[trip.request] = self.sandbox.agent.request({"op": "stop_cell"})
 

@@ -57,7 +57,7 @@ class Kernel:
         raise GuestFault("The kernel did not answer as it started.")
 
     def rehearse(self) -> None:
-        """Run an empty cell that leaves no trace: a restored guest's first touch of each page is slow."""
+        """Run an empty cell, which has no number, history or output."""
         self._ask("gate-rehearsal", "execute_request", code="None", silent=True)
 
     def _ask(self, msg_id: str, msg_type: str, **content: object) -> None:
