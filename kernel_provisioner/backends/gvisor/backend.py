@@ -101,7 +101,7 @@ class Gvisor(Backend):
         def start() -> None:
             if cold:
                 os.sched_setaffinity(0, some_cpus(shape.cpus))
-            releases.skip_barrier_registration()
+            releases.spare_waits()
             os.execve(command[0], command, _RUNSC_ENV)
 
         return start

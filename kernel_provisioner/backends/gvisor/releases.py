@@ -1,8 +1,10 @@
-"""What differs between the releases of runsc: the flags that they take, and a wait in the older ones."""
+"""What differs between the releases of runsc: the flags that they take, and what they wait for."""
 
 import ctypes
+import os
 import platform
 import re
+import resource
 import struct
 import subprocess
 from pathlib import Path
@@ -14,6 +16,7 @@ from ...errors import SandboxError
 from ...images.runtimes import VERSION_TIMEOUT
 
 _FILE = "flags"  # In a snapshot's folder.
+_DESCRIPTORS = 4096
 _MEMBARRIER = {"x86_64": 324, "aarch64": 283}
 _REGISTER_PRIVATE_EXPEDITED = 16
 _PR_SET_SECCOMP, _FILTER = 22, 2
@@ -54,12 +57,21 @@ def _known(runsc: str, question: list[str], flag: str) -> list[str]:
     return [flag] if flag.removeprefix("--").partition("=")[0] in listed else []
 
 
-def skip_barrier_registration() -> None:
-    """Have Linux answer one membarrier call at once, for this process and all that it runs.
+def spare_waits() -> None:
+    """For the process that becomes runsc. Each of these would wait about 15 ms for an RCU grace period."""
+    _grow_descriptor_table()
+    _skip_barrier_registration()
 
-    Older releases register for a kind of barrier that only their KVM platform uses, each time that runsc
-    starts. That waits about 15 ms for an RCU grace period, three times in a row for one restore.
-    """
+
+def _grow_descriptor_table() -> None:
+    """It is doubled as needed, which waits once a process has threads. Children inherit the size."""
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, min(_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1)
+    os.close(null)
+
+
+def _skip_barrier_registration() -> None:
+    """Older releases register for a kind of barrier that only their KVM platform uses, in three processes."""
     steps = [
         (_LOAD, 0, 0, _NUMBER),
         (_JUMP_IF_EQUAL, 0, 3, _MEMBARRIER[platform.machine()]),
