@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import clones, plots, preload, streams
+from . import clones, debugging, leaving, plots, preload, streams
 
 _REDIAL = 5  # Milliseconds.
 
@@ -78,6 +78,7 @@ def _rehearse(shell: Any) -> None:
 
 class _Kernel:
     def __init__(self, config: dict[str, Any]) -> None:
+        leaving.prepare()
         folder = config["folder"]
         self._layer = sysconfig.get_path("purelib")
         self._added = set(os.listdir(self._layer))
@@ -92,6 +93,7 @@ class _Kernel:
         self.app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
             parent_handle=1  # Says that a front end launched it, so it prints no advice for a terminal.
         )
+        debugging.defer()
         init_iopub = self.app.init_iopub
 
         def init_lossless_iopub(context: Any) -> None:
@@ -121,6 +123,7 @@ class _Kernel:
                 self._shelf.fill(config["preload"])
         self._imaged = (f"{config['prefix']}/lib/", f"{sys.base_prefix}/lib/")
         self._names = self._shelf.names()
+        leaving.keep([*sys.modules, *self._shelf.modules], self)
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
 
     def loaded_files(self) -> list[str]:

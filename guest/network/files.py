@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
-FOLDER = Path("/run/sandbox-network")
+FOLDER = "/run/sandbox-network"
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -15,8 +14,8 @@ _SYSTEM_BUNDLES = (
 
 
 def prepare() -> None:
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    FOLDER.chmod(0o755)
+    os.makedirs(FOLDER, exist_ok=True)
+    os.chmod(FOLDER, 0o755)
     _replace("ca-bundle.crt", _system_bundle())
 
 
@@ -28,11 +27,14 @@ def write(config: dict[str, Any]) -> None:
 
 
 def _system_bundle() -> bytes:
-    return next((Path(path).read_bytes() for path in _SYSTEM_BUNDLES if os.path.isfile(path)), b"")
+    for path in filter(os.path.isfile, _SYSTEM_BUNDLES):
+        with open(path, "rb") as file:
+            return file.read()
+    return b""
 
 
 def _replace(name: str, content: bytes) -> None:
-    draft = FOLDER / f"{name}.new"
-    draft.write_bytes(content)
-    draft.chmod(0o644)
-    draft.replace(FOLDER / name)
+    with open(f"{FOLDER}/{name}.new", "wb") as draft:
+        draft.write(content)
+        os.fchmod(draft.fileno(), 0o644)
+    os.replace(draft.name, f"{FOLDER}/{name}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import select
+import sys
 import time
-import traceback
 from collections.abc import Callable
 
 READ = select.EPOLLIN
@@ -42,5 +42,5 @@ class Loop:
                 except BlockingIOError:
                     pass
                 except Exception:
-                    traceback.print_exc()
+                    sys.excepthook(*sys.exc_info())
                     time.sleep(_PAUSE)

@@ -19,6 +19,9 @@ from . import releases, spec, stage
 from .keeper import RunscKeeper
 
 _RUNSC_ENV = {"PATH": os.defpath}
+# The pid namespace lasts as long as its first process. A shell that reads a silent pipe is a cheaper one than
+# a runsc that waits. The end of the sandbox shows in its trace.
+_THEN_STAY = '"$@" 9<&- && exec <&9 && read line'
 
 
 class NotSaved(SandboxError):
@@ -92,17 +95,19 @@ class Gvisor(Backend):
             keeper.wait()
 
     def _start(self, shape: Shape, snapshot: Path) -> Callable[[], None]:
-        """What the first process does to become the runsc of a new sandbox."""
+        """What the first process does to run the runsc of a new sandbox."""
         cold = self.why_cold(snapshot)
         flags = releases.noted_flags(snapshot)
         restore = (*flags.before, "restore", *flags.after, f"--image-path={snapshot / 'memory'}")
-        command = self._command(*(["run"] if cold else restore), f"--bundle={spec.STAGE}")
+        command = self._command(*(["run"] if cold else restore), "--detach", f"--bundle={spec.STAGE}")
 
         def start() -> None:
             if cold:
                 os.sched_setaffinity(0, some_cpus(shape.cpus))
             releases.spare_waits()
-            os.execve(command[0], command, _RUNSC_ENV)
+            silent = os.open(f"/proc/self/fd/{os.pipe()[0]}", os.O_RDWR)
+            os.set_inheritable(os.dup2(silent, 9), True)
+            os.execve("/bin/sh", ["sh", "-c", _THEN_STAY, "sh", *command], _RUNSC_ENV)
 
         return start
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...policy.hosts import HostRule, parse_rule
 from . import secrets
-from .authority import Authority
 from .dialer import Dialer
 from .pip_config import read_netrc, read_settings
 from .pip_index import PipIndex
 from .rules import Rules
 from .trust import Trust
+
+if TYPE_CHECKING:
+    from .authority import Authority
 
 _FOLDER = "/run/sandbox-network"  # Written by guest/network/files.py.
 _BUNDLE_VARIABLES = (
@@ -40,7 +42,9 @@ class Claim:
         self.set_allowed(self.rules.allowed)
 
     @cached_property
-    def authority(self) -> Authority:
+    def authority(self) -> "Authority":
+        from .authority import Authority  # Most sandboxes have no use for it, nor for its 2 MiB of imports.
+
         return Authority()
 
     def set_allowed(self, allowed: list[HostRule]) -> None:
