@@ -119,10 +119,11 @@ class Agent:
 
     def _kernel_exited(self, pid: int, status: int) -> None:
         if self._claimed:
+            alone = processes.listed() == {os.getpid()}
             processes.send([-1], signal.SIGKILL)
             self._channels.drain()
             self._machine.flush()  # It may know why: memory, say.
-            self._control.send({"event": "exited", "status": status})
+            self._control.send({"event": "exited", "status": status, "alone": alone})
         self._exited.set()
 
     def _on_resume(self, request: Message) -> None:

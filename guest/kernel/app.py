@@ -48,6 +48,7 @@ def main(descriptor: int) -> None:
     loop.add_handler(descriptor, on_request, loop.READ)
     loop.add_callback(lambda: answer({"files": kernel.loaded_files()}))
     kernel.app.start()
+    kernel.exit.take()
 
 
 def _dial_out(app: Any, addresses: dict[str, str]) -> None:
@@ -78,7 +79,6 @@ def _rehearse(shell: Any) -> None:
 
 class _Kernel:
     def __init__(self, config: dict[str, Any]) -> None:
-        leaving.prepare()
         folder = config["folder"]
         self._layer = sysconfig.get_path("purelib")
         self._added = set(os.listdir(self._layer))
@@ -102,6 +102,7 @@ class _Kernel:
             init_iopub(context)
 
         self.app.init_iopub = init_lossless_iopub
+        self.app.init_heartbeat = lambda: None  # The gate answers heartbeats.
         _dial_out(self.app, config["dial"])
         self.app.initialize(
             [*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"]
@@ -123,7 +124,7 @@ class _Kernel:
                 self._shelf.fill(config["preload"])
         self._imaged = (f"{config['prefix']}/lib/", f"{sys.base_prefix}/lib/")
         self._names = self._shelf.names()
-        leaving.keep([*sys.modules, *self._shelf.modules], self)
+        self.exit = leaving.Exit(self.app, self._shelf.modules)
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
 
     def loaded_files(self) -> list[str]:

@@ -1,39 +1,77 @@
-"""Spares the kernel's exit the taking apart of all that was loaded before the snapshot.
+"""An exit that does not take apart all that was loaded before the snapshot, which is most of its time.
 
-Exit handlers still run, and whatever a cell made or imported is finalised as usual.
+Threads are still waited for, exit handlers run, and whatever a cell made or imported is finalised.
 """
 
 from __future__ import annotations
 
 import atexit
+import ctypes
 import gc
 import io
+import os
 import sys
-from collections.abc import Iterable
+import threading
+import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-_FINALISED = ("__main__", "builtins", "sys")
+from . import native
+from .preload import files_of
 
-_kept: list[Any] = []
-_kept.append(_kept)  # A cycle that `gc.freeze` hides from the collector is never freed.
-_names: set[str] = set()
-
-
-def prepare() -> None:
-    """Call before the kernel is made, so that this handler runs last."""
-    atexit.register(_leave)
+# Packages whose compiled code is known to have nothing to save as a process exits.
+_CAREFREE = {"numpy", "pandas", "matplotlib", "PIL", "kiwisolver", "contourpy", "psutil"}
 
 
-def keep(names: Iterable[str], *objects: object) -> None:
-    _names.update(set(names).difference(_FINALISED))
-    _kept.extend(objects)
+class Exit:
+    """Make it last before the snapshot."""
+
+    def __init__(self, app: Any, preloaded: Mapping[str, Any]) -> None:
+        self._app = app
+        self._libc = ctypes.CDLL(None)
+        self._libraries = native.libraries()
+        self._older = {*sys.modules, *preloaded} - {"__main__"}
+        self._doubtful = {
+            name
+            for name, module in preloaded.items()
+            if name.partition(".")[0] not in _CAREFREE and any(map(_is_foreign, files_of([module])))
+        }
+
+    def take(self) -> None:
+        """Returns, for Python's own exit, if cells have used other compiled code, which may rely on that."""
+        if self._doubtful & set(sys.modules) or any(map(_is_foreign, native.libraries() - self._libraries)):
+            return
+        atexit.unregister(self._app.close)  # It ends each thread and socket in turn.
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        self._app.reset_io()
+        _flush_files()
+        _finalise([name for name in list(sys.modules) if name not in self._older])
+        _flush_files()
+        self._libc.fflush(None)
+        os._exit(0)
 
 
-def _leave() -> None:
-    # A file that only those modules lead to, as through the last traceback, would otherwise lose its end.
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+def _is_foreign(path: str) -> bool:
+    return ".so" in os.path.basename(path) and "/lib-dynload/" not in path
+
+
+def _finalise(names: list[str]) -> None:
+    """As Python does: first all that dies with these modules, and then the contents of those that live on."""
+    modules = [weakref.ref(each) for name in names if type(each := sys.modules.pop(name, None)) is type(sys)]
+    each = None
+    gc.collect()
+    for module in filter(None, (reference() for reference in reversed(modules))):
+        for name in sorted(vars(module), key=lambda name: not str(name).startswith("_")):
+            if name != "__builtins__":
+                vars(module)[name] = None
+    gc.collect()
+
+
+def _flush_files() -> None:
+    """Also those that only the kernel leads to, as through the last traceback."""
+    for each in [sys.stdout, sys.stderr, *gc.get_objects()]:
+        if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with suppress(Exception):
                 each.flush()
-    _kept.extend(sys.modules.pop(name, None) for name in _names)

@@ -89,6 +89,7 @@ class Sandbox:
         self.cgroup = cgroup
         self.gates: list[Peer] = []  # With the backend's monitor, which speaks the gates' protocol too.
         self.growth = 0
+        self.emptied = False  # The agent says that it is the guest's last process.
         self.allowed: list[str] = []
         self.egress: list[tuple[str, str]] = []  # A person's changes to the policy's rules, in order.
         self.secrets: list[str] = []
@@ -318,11 +319,15 @@ class Sandbox:
             with suppress(SandboxError):
                 await self.agent.ask({"op": "close"}, _FLUSH)
         self.machine.kill()
+        # What its processes have changed in mapped files reaches the files gate as they die.
+        is_empty = self.emptied and self.machine.monitor is not None
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.dead.wait(), _DEATH)
-        patience = _FLUSH if self.dead.is_set() else _DEATH / 2
-        closing = (gate.ask({"op": "close"}, patience) for gate in self.gates)
-        answers = await asyncio.gather(*closing, return_exceptions=True)
+            await asyncio.wait_for(self.dead.wait(), 0 if is_empty else _DEATH)
+        patience = _FLUSH if is_empty or self.dead.is_set() else _DEATH / 2
+        answers = []
+        for gates in (self.gates[:2], self.gates[2:]):  # So each command that got through one is logged.
+            closing = (gate.ask({"op": "close"}, patience) for gate in gates)
+            answers += await asyncio.gather(*closing, return_exceptions=True)
         if isinstance(answers[0], dict):
             self.growth = answers[0].get("growth", self.growth)
         for peer in (*self.gates, self.agent):

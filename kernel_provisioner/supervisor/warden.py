@@ -236,7 +236,7 @@ class _Warden:
         elif event == "out_of_memory" and self._watch:
             self._end(self._watch.out_of_memory())
         elif event == "exited" and self._serving and self._status == 1:
-            status = message.get("status")
+            status, self._sandbox.emptied = message.get("status"), message.get("alone") is True
             self._status = status if type(status) is int and abs(status) < 256 and status != 1 else 255
             self._spawn(self._kernel_exited(status if type(status) is int and abs(status) < 256 else None))
         elif self._watch:
