@@ -10,6 +10,7 @@ import ctypes
 import gc
 import io
 import os
+import re
 import sys
 import threading
 import weakref
@@ -21,7 +22,7 @@ from . import native
 from .preload import files_of
 
 # Packages whose compiled code is known to have nothing to save as a process exits.
-_CAREFREE = {"numpy", "pandas", "matplotlib", "PIL", "kiwisolver", "contourpy", "psutil"}
+_CAREFREE = re.compile(r"/lib-dynload/|-packages/(numpy|pandas|matplotlib|PIL|kiwisolver|contourpy|psutil)/")
 
 
 class Exit:
@@ -32,15 +33,11 @@ class Exit:
         self._libc = ctypes.CDLL(None)
         self._libraries = native.libraries()
         self._older = {*sys.modules, *preloaded} - {"__main__"}
-        self._doubtful = {
-            name
-            for name, module in preloaded.items()
-            if name.partition(".")[0] not in _CAREFREE and any(map(_is_foreign, files_of([module])))
-        }
+        self._doubtful = {name for name, each in preloaded.items() if any(map(_is_doubtful, files_of([each])))}
 
     def take(self) -> None:
         """Returns, for Python's own exit, if cells have used other compiled code, which may rely on that."""
-        if self._doubtful & set(sys.modules) or any(map(_is_foreign, native.libraries() - self._libraries)):
+        if self._doubtful & set(sys.modules) or any(map(_is_doubtful, native.libraries() - self._libraries)):
             return
         atexit.unregister(self._app.close)  # It ends each thread and socket in turn.
         threading._shutdown()  # type: ignore[attr-defined]
@@ -53,8 +50,8 @@ class Exit:
         os._exit(0)
 
 
-def _is_foreign(path: str) -> bool:
-    return ".so" in os.path.basename(path) and "/lib-dynload/" not in path
+def _is_doubtful(path: str) -> bool:
+    return ".so" in os.path.basename(path) and not _CAREFREE.search(path)
 
 
 def _finalise(names: list[str]) -> None:

@@ -8,7 +8,8 @@ T = TypeVar("T")
 
 IDLE = 600.0  # Seconds after its last claim at which an order's sandboxes are dropped.
 MAX_ORDERS = 4  # Kinds of sandbox that are kept waiting. The one that was claimed longest ago gives way.
-_QUIET = 0.25  # Seconds after a claim before a refill, which would compete with that kernel's first cell.
+# Seconds after a claim before a refill, which would compete with that kernel's first cells.
+_QUIET, _QUIET_IF_EMPTY = 1.0, 0.25
 
 
 @dataclass
@@ -71,5 +72,5 @@ class Pool(Generic[T]):
         """An order that is short of a warden, and the seconds until it should get one."""
         for order, line in reversed(self._lines.items()):
             if len(line.waiting) < line.size:
-                return order, max(0.0, line.claimed + _QUIET - now)
+                return order, max(0.0, line.claimed + (_QUIET if line.waiting else _QUIET_IF_EMPTY) - now)
         return None
