@@ -126,6 +126,9 @@ class Agent:
             self._control.send({"event": "exited", "status": status, "alone": alone})
         self._exited.set()
 
+    def _on_hello(self, request: Message) -> None:
+        """The answer shows that the restore is over."""
+
     def _on_resume(self, request: Message) -> None:
         self._machine.resume(request, self._control.send)
         self._kernel.tell({"op": "resume"})

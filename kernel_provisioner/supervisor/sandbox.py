@@ -89,6 +89,7 @@ class Sandbox:
         self.cgroup = cgroup
         self.gates: list[Peer] = []  # With the backend's monitor, which speaks the gates' protocol too.
         self.growth = 0
+        self.restored = asyncio.Event()
         self.emptied = False  # The agent says that it is the guest's last process.
         self.allowed: list[str] = []
         self.egress: list[tuple[str, str]] = []  # A person's changes to the policy's rules, in order.
@@ -189,7 +190,10 @@ class Sandbox:
     async def resume(
         self, on_event: Callable[[str, Message], None], on_end: Callable[[SandboxError], None]
     ) -> None:
-        """Wake the restored guest. ``on_event`` gets the source of each event: ``host`` or ``guest``."""
+        """Wake the guest. ``on_event`` gets the source of each event: ``host`` or ``guest``.
+
+        A claim may begin once ``restored`` is set, which is a while before this returns.
+        """
         if self.machine.monitor:
             self._links["command trace"] = self.machine.monitor
         self.gates = [
@@ -201,8 +205,11 @@ class Sandbox:
         )
         self.dead = asyncio.Event()
         asyncio.get_running_loop().add_reader(self._died, self._machine_died, on_end)
-        resuming = self.agent.ask({"op": "resume", **_freshness()}, self.backend.patience)
-        await together(resuming, self._accept_kernel())
+        greeting = self.agent.request({"op": "hello"})
+        resuming = self.agent.request({"op": "resume", **_freshness()})
+        await self.agent.answer(greeting, self.backend.patience)
+        self.restored.set()
+        await together(self.agent.answer(resuming, self.backend.patience), self._accept_kernel())
 
     def _machine_died(self, on_end: Callable[[SandboxError], None]) -> None:
         asyncio.get_running_loop().remove_reader(self._died)

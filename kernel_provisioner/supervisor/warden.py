@@ -95,23 +95,24 @@ class _Warden:
         self._readers: list[asyncio.Task[None]] = []
         self._watch: Watch | None = None
         self._claim: Claim | None = None
-        self._resumed = self._serving = self._orphaned = self._was_fresh = False
+        self._serving = self._orphaned = self._was_fresh = False
         self._status = 1
 
     async def run(self) -> None:
         self._loop = loop = asyncio.get_running_loop()
         self._ending: asyncio.Future[Ending] = loop.create_future()
         self._claimed: asyncio.Future[Message] = loop.create_future()
-        self._released = asyncio.Event()
+        self._released, self._resumed = asyncio.Event(), asyncio.Event()
         self._supervisor = Peer("supervisor", self._link, self._on_request, self._on_orphaned)
         loop.add_signal_handler(signal.SIGTERM, self._release, "The warden was told to stop.")
         if (alarm := self._sandbox.cgroup.oom_fd) is not None:
             loop.add_reader(alarm, self._check_memory)
         self._desk = Desk(self._folder / "warden", self._sandbox, self._end, self._carry)
-        starting = self._spawn(self._start())
+        starting = [self._spawn(self._resume()), self._spawn(self._start())]
         ending = await self._ending
-        starting.cancel()
-        await asyncio.wait([starting])
+        for task in starting:
+            task.cancel()
+        await asyncio.wait(starting)
         if alarm is not None:
             loop.remove_reader(alarm)
         await self._finish(ending)
@@ -133,13 +134,23 @@ class _Warden:
 
     # The start
 
-    async def _start(self) -> None:
-        sandbox = self._sandbox
-        await sandbox.resume(self._on_event, self._on_broken)
-        self._resumed = True
+    async def _resume(self) -> None:
+        await self._sandbox.resume(self._on_event, self._on_broken)
+        self._resumed.set()
         self._supervisor.send({"event": "ready"})
         if not self._claimed.done():
-            sandbox.rehearse()
+            self._sandbox.rehearse()
+
+    async def _start(self) -> None:
+        try:
+            await self._take_claim()
+        except (SandboxError, OSError):
+            await self._resumed.wait()  # Whatever fails before that is put down to the snapshot.
+            raise
+
+    async def _take_claim(self) -> None:
+        sandbox = self._sandbox
+        await sandbox.restored.wait()
         request = await self._claimed
         listeners = [socket.socket(fileno=fd) for fd in request["fds"]]
         if not (request["checked"] and self._was_fresh) and sandbox.is_stale():
@@ -163,6 +174,7 @@ class _Warden:
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
         notes = await sandbox.claim(claim, watch.policy)
+        await self._resumed.wait()
         # With no earlier kernel's files in its way this hardly fails, so the client may connect meanwhile.
         if sandbox.machine.monitor and not claim.carried:
             self._spawn(self._move_in(watch))
@@ -212,7 +224,7 @@ class _Warden:
             self._sandbox.cgroup.set_background(False)
             self._claimed.set_result(request)
         elif op == "check":
-            self._was_fresh = self._resumed and not self._sandbox.is_stale()
+            self._was_fresh = self._resumed.is_set() and not self._sandbox.is_stale()
         elif op == "release":
             self._release(request["why"])
         elif request["number"] in (signal.SIGKILL, signal.SIGTERM):
@@ -302,7 +314,7 @@ class _Warden:
             self._supervisor.send({"event": "stale"})
         else:
             text = ending.stop.text.partition(" The sandbox was destroyed")[0]
-            if discarded := not self._resumed and not self._released.is_set():
+            if discarded := ending.reason == "fault" and not self._resumed.is_set():
                 error = SandboxError(f"{text} {sandbox.machine.diagnosis()}")
                 text = _explained(error, type(sandbox), sandbox)
             text = ending.stop.text if ending.reason == "memory" else text
