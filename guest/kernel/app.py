@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import clones, debugging, leaving, plots, preload, streams
+from . import clones, debugging, heap, leaving, plots, preload, streams
 
 _REDIAL = 5  # Milliseconds.
 
@@ -125,6 +125,7 @@ class _Kernel:
         self._imaged = (f"{config['prefix']}/lib/", f"{sys.base_prefix}/lib/")
         self._names = self._shelf.names()
         self.exit = leaving.Exit(self.app, self._shelf.modules)
+        heap.keep_freed()  # Not before, or the snapshot would hold what the imports have freed.
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
 
     def loaded_files(self) -> list[str]:

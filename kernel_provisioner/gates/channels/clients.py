@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import uuid
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -16,6 +16,7 @@ CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _SOCKET_TYPES = {"iopub": b"XPUB", "hb": b"ROUTER"}
 _MAX_PEERS = 512  # Connections of all clients together.
 _MAX_BACKLOG = 128 << 20  # Bytes waiting for one client. Past this it misses messages, as with ZeroMQ.
+_SLICE = 1 << 20
 _MAX_SIGNATURES = 1 << 16  # Remembered against replay, as many as Jupyter's own sessions do.
 _PROTOCOL_VERSION = "5.3"
 
@@ -29,6 +30,9 @@ class _Peer(asyncio.Protocol):
         self.channel = channel
         self.identity: bytes | None = None
         self.subscribed = False
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._backlog = 0
+        self._paused = self._closing = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
@@ -56,9 +60,36 @@ class _Peer(asyncio.Protocol):
         for frames in arrived:
             self._clients.received(self, frames)
 
-    def write(self, data: bytes) -> None:
-        if not self.transport.is_closing() and self.transport.get_write_buffer_size() < _MAX_BACKLOG:
-            self.transport.write(data)
+    def write(self, parts: list[bytes]) -> None:
+        if not self.transport.is_closing() and self._backlog + self.transport.get_write_buffer_size() < _MAX_BACKLOG:
+            pieces = zmtp.encode_in_pieces(parts)
+            self._unsent += pieces
+            self._backlog += sum(map(len, pieces))
+            self._feed()
+
+    def _feed(self) -> None:
+        """A slice at a time: the transport would copy all that it cannot send at once."""
+        while self._unsent and not self._paused and not self.transport.is_closing():
+            piece = self._unsent.popleft()
+            if len(piece) > _SLICE:
+                self._unsent.appendleft(memoryview(piece)[_SLICE:])
+                piece = memoryview(piece)[:_SLICE]
+            self._backlog -= len(piece)
+            self.transport.write(piece)
+        if self._closing and not self._unsent:
+            self.transport.close()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        asyncio.get_running_loop().call_soon(self._feed)  # The transport is in the midst of a write.
+
+    def close(self) -> None:
+        """Once all that is queued has left."""
+        self._closing = True
+        self._feed()
 
 
 class Clients:
@@ -73,7 +104,7 @@ class Clients:
         self._session = str(uuid.uuid4())
         self._count = 0
         self._signatures: OrderedDict[bytes, None] = OrderedDict()
-        self._prompt: tuple[bytes, bytes] | None = None  # An input request whose client is yet to connect.
+        self._prompt: tuple[bytes, list[bytes]] | None = None  # An input request whose client is yet to connect.
 
     async def listen(self, listeners: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
@@ -85,7 +116,7 @@ class Clients:
         for server in self._servers:
             server.close()
         for peer in self.peers:
-            peer.transport.close()
+            peer.close()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + patience
         while self.peers and loop.time() < deadline:
@@ -106,13 +137,13 @@ class Clients:
 
     def publish(self, message: Message) -> None:
         message.routing = [f"kernel.{self._session}.{message.type}".encode()]
-        data = zmtp.encode(self._signer.pack(message))
+        data = self._signer.pack(message)
         for peer in self.peers:
             if peer.subscribed:
                 peer.write(data)
 
     def send(self, channel: str, identity: bytes, message: Message) -> None:
-        data = zmtp.encode(self._signer.pack(message))
+        data = self._signer.pack(message)
         # The latest connection of an identity takes over from the earlier ones.
         for peer in reversed(self.peers):
             if peer.channel == channel and peer.identity == identity:
@@ -129,14 +160,14 @@ class Clients:
         if frames.cut:
             return
         if peer.channel == "hb":
-            peer.write(zmtp.encode(frames.parts))
+            peer.write(frames.parts)
         elif peer.channel == "iopub":
             if frames.parts[0].startswith(b"\x01"):  # The client's own socket filters by topic.
                 peer.subscribed = True
                 topic = frames.parts[0][1:]
                 welcome = self.compose("iopub_welcome", {"subscription": topic.decode(errors="replace")}, {})
                 welcome.routing = [topic]
-                peer.write(zmtp.encode(self._signer.pack(welcome)))
+                peer.write(self._signer.pack(welcome))
         elif (message := self._checked(frames)) and peer.identity:
             self._on_message(peer.channel, peer.identity, message)
 

@@ -13,6 +13,7 @@ DELIMITER = b"<IDS|MSG>"
 MAX_HEADER = 64 << 10
 # Decoded, a JSON value takes up to a hundred times its text, so the count of values has its own limit.
 MAX_VALUES = 2_000_000
+_FEW = 1000
 
 
 class Malformed(Exception):
@@ -83,7 +84,16 @@ class Signer:
 
 
 def _too_many_values(data: bytes) -> bool:
-    return len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES
+    return len(data) > MAX_VALUES and sum(_count(data, mark) for mark in (b",", b"[", b"{")) > MAX_VALUES
+
+
+def _count(data: bytes, mark: bytes) -> int:
+    """Searching is ten times faster than counting where there are few, as in an image."""
+    start = 0
+    for found in range(_FEW):
+        if not (start := data.find(mark, start) + 1):
+            return found
+    return _FEW + data.count(mark, start)
 
 
 def _content(msg_type: str, data: bytes) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ We speak it ourselves, to the guest and to clients, because libzmq bounds neithe
 nor the bytes that it queues, and because its C parser should not read what a guest writes.
 """
 
+import io
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ MAX_KEPT = 128 << 20  # Bytes of one message that are held. The rest of a larger
 MAX_MESSAGE = 2 << 30  # Beyond this a peer is taken to be endless.
 MAX_FRAMES = 4096  # Far above the buffers of any widget.
 _MAX_COMMAND = 4096
+_LARGE = 256 << 10  # Bytes, above which a copy is worth avoiding.
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
 
@@ -40,12 +42,21 @@ def hello(socket_type: bytes, identity: bytes = b"") -> bytes:
 
 
 def encode(parts: Sequence[bytes]) -> bytes:
+    return b"".join(_framed(parts))
+
+
+def encode_in_pieces(parts: Sequence[bytes]) -> list[bytes]:
+    """The same bytes, without copying a large message."""
+    return _framed(parts) if sum(map(len, parts)) > _LARGE else [encode(parts)]
+
+
+def _framed(parts: Sequence[bytes]) -> list[bytes]:
     pieces = []
     for index, part in enumerate(parts):
         more = _MORE if index < len(parts) - 1 else 0
         head = bytes([more, len(part)]) if len(part) < 256 else struct.pack("!BQ", more | _LONG, len(part))
         pieces += [head, part]
-    return b"".join(pieces)
+    return pieces
 
 
 class Decoder:
@@ -57,15 +68,16 @@ class Decoder:
         self._greeted = False
         self._message = Frames()
         self._count = 0
-        self._skipping = 0
+        self._left = 0  # Bytes still to come of a frame that is large, or cut.
+        self._large: io.BytesIO | None = None  # It gives up its contents without a copy.
         self._more = False
 
     def feed(self, data: bytes) -> Iterator[Frames]:
         self._buffer += data
         if not self._greeted and not self._greet():
             return
-        while self._skip() if self._skipping else self._frame():
-            if self._count and not self._more and not self._skipping:
+        while self._rest() if self._left else self._frame():
+            if self._count and not self._more and not self._left:
                 message, self._message, self._count = self._message, Frames(), 0
                 yield message
 
@@ -81,14 +93,20 @@ class Decoder:
         self._greeted = True
         return True
 
-    def _skip(self) -> bool:
-        count = min(self._skipping, len(self._buffer))
+    def _rest(self) -> bool:
+        count = min(self._left, len(self._buffer))
+        self._left -= count
+        if self._large:
+            with memoryview(self._buffer) as view:
+                self._large.write(view[:count])
+            if not self._left:
+                self._message.parts.append(self._large.getvalue())
+                self._large = None
         del self._buffer[:count]
-        self._skipping -= count
         return count > 0
 
     def _frame(self) -> bool:
-        """Take one frame, if all of it has arrived, or begin to skip it."""
+        """Take one frame, if all of it has arrived, or begin one that is large or cut."""
         buffer, message = self._buffer, self._message
         start = 9 if buffer and buffer[0] & _LONG else 2
         if len(buffer) < start:
@@ -107,7 +125,8 @@ class Decoder:
             )
         elif message.size + length > MAX_KEPT:
             message.cut = True
-        end = start if message.cut else start + length
+        gradual = message.cut or length > _LARGE
+        end = start if gradual else start + length
         if len(buffer) < end:
             return False
         with memoryview(buffer) as view:
@@ -119,8 +138,8 @@ class Decoder:
         message.size += length
         self._count += 1
         self._more = bool(flags & _MORE)
-        if message.cut:
-            self._skipping = length
+        if gradual:
+            self._left, self._large = length, None if message.cut else io.BytesIO()
         else:
             message.parts.append(body)
         return True
