@@ -55,7 +55,8 @@ class Op(IntEnum):
 
 # What INIT asks for. There is no write-back cache: a refused write must fail where it is made.
 ASYNC_READ, ATOMIC_O_TRUNC, BIG_WRITES, AUTO_INVAL_DATA, MAX_PAGES = 1, 1 << 3, 1 << 5, 1 << 12, 1 << 22
-FEATURES = ASYNC_READ | ATOMIC_O_TRUNC | BIG_WRITES | AUTO_INVAL_DATA | MAX_PAGES
+HANDLE_KILLPRIV = 1 << 19  # We clear setuid bits ourselves, so Linux need not ask for them before a chown.
+FEATURES = ASYNC_READ | ATOMIC_O_TRUNC | BIG_WRITES | AUTO_INVAL_DATA | HANDLE_KILLPRIV | MAX_PAGES
 
 SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, ATIME_NOW, MTIME_NOW = (
     1 << bit for bit in range(9)
