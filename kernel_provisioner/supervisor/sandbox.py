@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -229,8 +229,11 @@ class Sandbox:
         self.agent.request({"op": "rehearse"})
         self.kernel.rehearse()
 
-    async def claim(self, claim: Claim, policy: Policy) -> list[str]:
-        """Put the limits in force, share the project and tell the agent. Returns notes for the first cell."""
+    def claim(self, claim: Claim, policy: Policy) -> Callable[[], Awaitable[list[str]]]:
+        """Put the limits in force and set the gates to work. The guest knows nothing of it yet.
+
+        Returns the next step, which waits for the gates, tells the agent and gives notes for the first cell.
+        """
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         layout = self.lay_out(claim, policy)
@@ -253,9 +256,20 @@ class Sandbox:
             "shared": [each.path for each in shared],
             "granted": layout.granted,
         }
-        sharing = self.files.request(common | for_files)
-        egress = await self.network.ask(common | for_network, self.backend.patience)
+        asked = self.files.request(common | for_files), self.network.request(common | for_network)
+        return partial(self._tell_agent, claim, policy, layout, shares, *asked)
+
+    async def _tell_agent(
+        self,
+        claim: Claim,
+        policy: Policy,
+        layout: Layout,
+        shares: list[Message],
+        sharing: asyncio.Future[Message],
+        routing: asyncio.Future[Message],
+    ) -> list[str]:
         await self.files.answer(sharing, self.backend.patience)
+        egress = await self.network.answer(routing, self.backend.patience)
         self.allowed, self.secrets = list(policy.allow_hosts), egress["redact"]
         for op, rule in claim.carried.get("egress", ()):
             with suppress(SandboxError):  # The policy, or its ceiling, has changed since.

@@ -21,6 +21,7 @@ from ..backends.cgroups import Cgroup
 from ..errors import GuestFault, SandboxError
 from ..gates.channels.requests import Stop
 from ..link import Link, LinkClosed, Message
+from ..policy import Policy
 from ..state import private_directory, remove_tree
 from . import places
 from .desk import Desk
@@ -158,8 +159,10 @@ class _Warden:
         if request["isolation"] not in (None, sandbox.backend.name):
             return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
+        policy = Policy.from_json(claim.policy)
+        tell_agent = sandbox.claim(claim, policy)
         places.label(self._folder / "warden", claim.id)
-        self._watch = watch = Watch(sandbox, claim, self._state, self._end, self._spawn)
+        self._watch = watch = Watch(sandbox, claim, policy, self._state, self._end, self._spawn)
         weaker = list(sandbox.cgroup.weaker.values())
         start = {
             "event": "start",
@@ -173,7 +176,7 @@ class _Warden:
         watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
-        notes = await sandbox.claim(claim, watch.policy)
+        notes = await tell_agent()
         await self._resumed.wait()
         # With no earlier kernel's files in its way this hardly fails, so the client may connect meanwhile.
         if sandbox.machine.monitor and not claim.carried:

@@ -64,12 +64,13 @@ class Watch:
         self,
         sandbox: Sandbox,
         claim: Claim,
+        policy: Policy,
         state: Path,
         end: Callable[[Ending], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.claim = claim
-        self.policy = Policy.from_json(claim.policy)
+        self.policy = policy
         self.sandbox = sandbox
         self._spawn = spawn
         self._end = end
