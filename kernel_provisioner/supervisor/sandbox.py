@@ -292,6 +292,7 @@ class Sandbox:
             "processes": policy.processes,
         }
         self._moving = self.agent.request(for_agent)
+        self.files.request({"op": "usage"})  # It measures scratch space, which the first cell would wait for.
         return layout.notes
 
     async def move_in(self) -> None:
