@@ -33,10 +33,12 @@ class Exit:
         self._libc = ctypes.CDLL(None)
         self._libraries = native.libraries()
         self._older = {*sys.modules, *preloaded} - {"__main__"}
-        self._doubtful = {name for name, each in preloaded.items() if any(map(_is_doubtful, files_of([each])))}
+        self._doubtful = {
+            name for name, each in preloaded.items() if any(map(_is_doubtful, files_of([each])))
+        }
 
     def take(self) -> None:
-        """Returns, for Python's own exit, if cells have used other compiled code, which may rely on that."""
+        """Returns if Python's own exit may be relied on, by other compiled code or an object that is left."""
         if self._doubtful & set(sys.modules) or any(map(_is_doubtful, native.libraries() - self._libraries)):
             return
         atexit.unregister(self._app.close)  # It ends each thread and socket in turn.
@@ -45,9 +47,18 @@ class Exit:
         self._app.reset_io()
         _flush_files()
         _finalise([name for name in list(sys.modules) if name not in self._older])
-        _flush_files()
-        self._libc.fflush(None)
-        os._exit(0)
+        if not any(map(self._is_unfinished, gc.get_objects())):
+            self._libc.fflush(None)
+            os._exit(0)
+        self._app.close()
+
+    def _is_unfinished(self, thing: Any) -> bool:
+        """Of something made since the snapshot, which only older modules lead to."""
+        kind = type(thing)
+        if issubclass(kind, io.IOBase) and not issubclass(kind, (io.StringIO, io.BytesIO)):
+            with suppress(Exception):
+                return not thing.closed
+        return hasattr(kind, "__del__") and kind.__module__ not in self._older
 
 
 def _is_doubtful(path: str) -> bool:
@@ -67,7 +78,7 @@ def _finalise(names: list[str]) -> None:
 
 
 def _flush_files() -> None:
-    """Also those that only the kernel leads to, as through the last traceback."""
+    """Also those that no exit would finalise, since only the kernel leads to them, as by a traceback."""
     for each in [sys.stdout, sys.stderr, *gc.get_objects()]:
         if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with suppress(Exception):

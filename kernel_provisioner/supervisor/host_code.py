@@ -27,8 +27,12 @@ class HostCode:
 
     def patterns(self, project: str | None) -> list[str]:
         """Patterns to protect, for each folder of the project that an editable install has on sys.path."""
-        inside = [Path(each).relative_to(project) for each in self._on_path if project and within(each, [project])]
-        return [f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE]
+        inside = [
+            Path(each).relative_to(project) for each in self._on_path if project and within(each, [project])
+        ]
+        return [
+            f"{literal(folder) if folder.parts else ''}/{name}" for folder in inside for name in _IMPORTABLE
+        ]
 
 
 def image_sources(state: Path, project: str | None) -> list[str]:

@@ -225,7 +225,7 @@ class Sandbox:
             raise SandboxError("The kernel in the sandbox does not answer.") from None
 
     def rehearse(self) -> None:
-        """For the pool. A restored guest's first touch of each page is slow, so it goes through the motions."""
+        """In the pool, go through the motions: a restored guest's first touch of each page is slow."""
         self.agent.request({"op": "rehearse"})
         self.kernel.rehearse()
 

@@ -213,7 +213,11 @@ class _Warden:
         try:
             await self._sandbox.move_in()
         except SandboxError as error:
-            return self._end(Ending("fault", Stop("SandboxLost", f"The kernel cannot start. {error}"), stays=True))
+            if not self._serving:
+                raise
+            return self._end(
+                Ending("fault", Stop("SandboxLost", f"The kernel cannot start. {error}"), stays=True)
+            )
         watch.admit()
 
     def _carry(self, **values: object) -> None:
@@ -329,9 +333,13 @@ class _Warden:
 
     async def _stay(self, watch: Watch, ending: Ending) -> None:
         """Go on answering in the kernel's name: briefly, or if its end ``stays``, until it is restarted."""
-        if ending.stays or ending.reason == "killed":  # Code in scratch space could start by itself in the next.
+        if (
+            ending.stays or ending.reason == "killed"
+        ):  # Code in scratch space could start by itself in the next.
             self._sandbox.reap(_REAP)
             await asyncio.to_thread(self._sandbox.remove_scratch, Path(watch.claim.scratch))
         waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]
-        await asyncio.wait(waits, timeout=None if ending.stays else _LINGER, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(
+            waits, timeout=None if ending.stays else _LINGER, return_when=asyncio.FIRST_COMPLETED
+        )
         await watch.gate.close(_DRAIN)

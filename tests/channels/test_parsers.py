@@ -4,6 +4,7 @@ import json
 import socket
 import struct
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -31,8 +32,18 @@ def decoded(data, step):
 
 @quick
 @given(st.lists(st.lists(st.binary(max_size=600), min_size=1, max_size=5), max_size=4), st.integers(1, 700))
-def test_frames_arrive_whole_however_the_stream_is_split(sent, step):
-    assert [each.parts for each in decoded(HELLO + b"".join(map(zmtp.encode, sent)), step)] == sent
+@pytest.mark.parametrize("large", [zmtp._LARGE, 64])
+def test_frames_arrive_whole_however_the_stream_is_split(large, sent, step):
+    with mock.patch.object(zmtp, "_LARGE", large):
+        data = b"".join(piece for parts in sent for piece in zmtp.encode_in_pieces(parts))
+        assert [each.parts for each in decoded(HELLO + data, step)] == sent
+
+
+@quick
+@given(st.text("a,", max_size=12))
+def test_marks_are_counted_whether_few_or_many(text):
+    with mock.patch.object(messages, "_FEW", 3):
+        assert messages._count(text.encode(), b",") == text.count(",")
 
 
 @quick

@@ -79,6 +79,7 @@ def test_the_kernel_has_no_privileges(kernel):
     status = kernel.value("dict(line.split(':', 1) for line in open('/proc/self/status'))")
     assert int(status["CapEff"], 16) == int(status["CapPrm"], 16) == 0
     assert kernel.raises("os.listdir('/.sandbox/private')") == "PermissionError"
+    assert kernel.value("import glob; glob.glob('/run/ports/*')") == []
 
 
 def test_the_hosts_loopback_is_out_of_reach(kernel):

@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import nbformat
 import psutil
 import pytest
 
+from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.supervisor import client
 from tests.kernels import PATIENCE, command, eventually, kernel_spec
 
@@ -65,6 +68,54 @@ def test_a_pooled_sandbox_is_its_claimant_s_alone(start, project, tmp_path):
     second.restart()
     assert warden(second) == refill and refill not in (used, pooled)
     assert second.value("'os' in dir()") is False
+    full()
+
+
+def test_the_pool_s_rehearsal_leaves_no_trace(start):
+    start(pool_size=1)
+    (pooled,) = full()
+    kernel = start(pool_size=1)
+    cell = "In, Out, [str(each) for each in _dh]"
+    assert warden(kernel) == pooled and kernel.value(cell) == (["", cell], {}, [str(kernel.project)])
+    assert [each["type"] for each in kernel.records()] == ["sandbox", "cell", "cell"]
+    full()
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_an_earlier_check_of_the_snapshot_does_not_serve_a_later_start(
+    start, sandbox_home, monkeypatch, announced
+):
+    start(pool_size=1)
+    (pooled,) = full()
+    with closing(client.Lease.ahead(os.environ)):
+        time.sleep(0.5)  # For the check, which finds the snapshot fresh.
+        for each in sandbox_home.glob("snapshots/*/*/flags"):
+            each.touch()
+        if not announced:
+            monkeypatch.setattr(client.Lease, "ahead", lambda environ, held: held)
+        assert warden(start(pool_size=1)) != pooled
+    full()
+
+
+def test_a_kernel_that_cannot_enter_its_folder_runs_nothing_and_says_why(start, project):
+    (project / ".git").mkdir()
+    (hidden := project / ".aws").mkdir()
+
+    def started():
+        start(pool_size=1)
+        full()
+        try:
+            return start(hidden, pool_size=1)
+        except SandboxError as error:  # The guest was quicker than the warden, which is rare.
+            assert str(hidden) in str(error)
+
+    kernel = eventually(started)
+    time.sleep(2)  # Longer than an ended sandbox otherwise answers for its kernel.
+    result = kernel.run("print('ran')")
+    assert result.error == "SandboxLost" and not result.stdout and str(hidden) in result.reply["evalue"]
+    with pytest.raises(SandboxError, match=str(hidden)):
+        kernel.restart()
+    start(pool_size=1)
     full()
 
 

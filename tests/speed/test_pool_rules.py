@@ -35,6 +35,24 @@ def test_a_refill_lets_the_first_cell_go_ahead():
     assert pool.lacking(10 + due) == ("a", 0)
 
 
+def test_a_refill_comes_sooner_when_nothing_waits():
+    pool = filled()
+    dues = [pool.take("a") and pool.lacking(0)[1] for _ in range(2)]
+    assert dues[0] > dues[1] > 0
+
+
+def test_the_likeliest_warden_is_the_next_of_the_latest_order():
+    pool = filled()
+    pool.want("b", 1, 0)
+    fill(pool, 1)
+    assert [(pool.likeliest(), pool.take(order)) for order in "baa"] == [
+        ("b2",) * 2,
+        ("a0",) * 2,
+        ("a1",) * 2,
+    ]
+    assert pool.likeliest() is None
+
+
 def test_idle_wardens_are_dropped_and_a_start_puts_that_off():
     pool = filled()
     pool.want("a", 2, 100)

@@ -53,7 +53,9 @@ def _known(runsc: str, question: list[str], flag: str) -> list[str]:
         )
     except subprocess.TimeoutExpired as error:
         raise SandboxError(f"{runsc} does not answer. `jupyter sandbox doctor` checks it.") from error
-    listed = re.findall(r"^\s*--?([\w-]+)", (said.stdout + said.stderr).decode(errors="replace"), re.MULTILINE)
+    listed = re.findall(
+        r"^\s*--?([\w-]+)", (said.stdout + said.stderr).decode(errors="replace"), re.MULTILINE
+    )
     return [flag] if flag.removeprefix("--").partition("=")[0] in listed else []
 
 

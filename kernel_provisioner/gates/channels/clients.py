@@ -61,7 +61,10 @@ class _Peer(asyncio.Protocol):
             self._clients.received(self, frames)
 
     def write(self, parts: list[bytes]) -> None:
-        if not self.transport.is_closing() and self._backlog + self.transport.get_write_buffer_size() < _MAX_BACKLOG:
+        if (
+            not self.transport.is_closing()
+            and self._backlog + self.transport.get_write_buffer_size() < _MAX_BACKLOG
+        ):
             pieces = zmtp.encode_in_pieces(parts)
             self._unsent += pieces
             self._backlog += sum(map(len, pieces))
@@ -104,7 +107,9 @@ class Clients:
         self._session = str(uuid.uuid4())
         self._count = 0
         self._signatures: OrderedDict[bytes, None] = OrderedDict()
-        self._prompt: tuple[bytes, list[bytes]] | None = None  # An input request whose client is yet to connect.
+        self._prompt: tuple[bytes, list[bytes]] | None = (
+            None  # An input request whose client is yet to connect.
+        )
 
     async def listen(self, listeners: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
