@@ -15,7 +15,7 @@ import pytest
 
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.supervisor import client
-from tests.kernels import PATIENCE, command, eventually, kernel_spec
+from tests.kernels import PATIENCE, command, eventually, kernel_spec, manager_for
 
 pytestmark = pytest.mark.usefixtures("own_pool")
 
@@ -36,6 +36,17 @@ def waiting():
 
 def full(size=1):
     return eventually(lambda: len(pids := waiting()) == size and pids)
+
+
+def ready():
+    """The one that waits, once it has been restored and has come to rest."""
+    (pid,) = full()
+
+    def work():
+        return sum(sum(each.cpu_times()[:2]) for each in psutil.Process(pid).children(recursive=True))
+
+    eventually(lambda: (before := work(), time.sleep(0.5)) and work() - before < 0.02)
+    return pid
 
 
 def warden(kernel):
@@ -73,7 +84,7 @@ def test_a_pooled_sandbox_is_its_claimant_s_alone(start, project, tmp_path):
 
 def test_the_pool_s_rehearsal_leaves_no_trace(start):
     start(pool_size=1)
-    (pooled,) = full()
+    pooled = ready()
     kernel = start(pool_size=1)
     cell = "In, Out, [str(each) for each in _dh]"
     assert warden(kernel) == pooled and kernel.value(cell) == (["", cell], {}, [str(kernel.project)])
@@ -86,7 +97,7 @@ def test_an_earlier_check_of_the_snapshot_does_not_serve_a_later_start(
     start, sandbox_home, monkeypatch, announced
 ):
     start(pool_size=1)
-    (pooled,) = full()
+    pooled = ready()
     with closing(client.Lease.ahead(os.environ)):
         time.sleep(0.5)  # For the check, which finds the snapshot fresh.
         for each in sandbox_home.glob("snapshots/*/*/flags"):
@@ -94,6 +105,29 @@ def test_an_earlier_check_of_the_snapshot_does_not_serve_a_later_start(
         if not announced:
             monkeypatch.setattr(client.Lease, "ahead", lambda environ, held: held)
         assert warden(start(pool_size=1)) != pooled
+    full()
+
+
+def test_a_cell_that_overtakes_the_claim_waits_for_it(start, project):
+    start(pool_size=1)
+    family = psutil.Process(ready()).children(recursive=True)
+    (sentry,) = [each for each in family if each.cmdline()[:1] == ["runsc-sandbox"]]
+    manager = manager_for({"pool_size": 1, "processes": 77})
+    sentry.suspend()
+    try:
+        manager.start_kernel(cwd=str(project))
+        (channels := manager.client()).start_channels()
+        seen = {"seen": "__import__('os').getcwd(), __import__('resource').getrlimit(6)[1]"}
+        channels.execute("", user_expressions=seen)
+        time.sleep(0.5)
+    finally:
+        sentry.resume()
+    try:
+        answer = channels.get_shell_msg(timeout=PATIENCE)["content"]["user_expressions"]["seen"]
+        assert answer["data"]["text/plain"].split() == [f"({str(project)!r},", "77)"]
+    finally:
+        channels.stop_channels()
+        manager.shutdown_kernel(now=True)
     full()
 
 
