@@ -176,8 +176,8 @@ class _Warden:
         watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
+        await self._resumed.wait()  # The agent's claim takes the ports away, and may replace the kernel.
         notes = await tell_agent()
-        await self._resumed.wait()
         # With no earlier kernel's files in its way this hardly fails, so the client may connect meanwhile.
         if sandbox.machine.monitor and not claim.carried:
             self._spawn(self._move_in(watch))
