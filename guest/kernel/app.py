@@ -124,7 +124,7 @@ class _Kernel:
                 self._shelf.fill(config["preload"])
         self._imaged = (f"{config['prefix']}/lib/", f"{sys.base_prefix}/lib/")
         self._names = self._shelf.names()
-        self.exit = leaving.Exit(self.app, self._shelf.modules)
+        self.exit = leaving.Exit(self._shelf.modules)
         heap.keep_freed()  # Not before, or the snapshot would hold what the imports have freed.
         gc.freeze()  # Spares each clone the collector's walks over all that is loaded.
 

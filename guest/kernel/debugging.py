@@ -35,8 +35,29 @@ def defer() -> None:
             del sys.modules[name]
     if fits:
         debugger.VariableExplorer = _deferred(debugger, debugger.VariableExplorer)
+        _defer_breakpoints(debugger)
     else:
         sys.modules.pop(_DEBUGGER, None)
+
+
+def _load(debugger: Any) -> None:
+    for name, members in _IMPORTS.items():
+        module = __import__(name, fromlist=members)
+        vars(debugger).update({member: getattr(module, member) for member in members})
+
+
+def _defer_breakpoints(debugger: Any) -> None:
+    """debugpy's import takes over ``breakpoint()``, which then does nothing unless a debugger is attached."""
+    before = sys.breakpointhook
+
+    def hook(*arguments: Any, **options: Any) -> Any:
+        if sys.breakpointhook is not hook:  # Whoever replaced it is passing the call on.
+            return before(*arguments, **options)
+        sys.breakpointhook = before
+        _load(debugger)
+        return sys.breakpointhook(*arguments, **options)
+
+    sys.breakpointhook = hook
 
 
 def _deferred(debugger: Any, explorer: Any) -> type:
@@ -45,9 +66,7 @@ def _deferred(debugger: Any, explorer: Any) -> type:
 
         def __getattr__(self, attribute: str) -> Any:
             if self._real is None:
-                for name, members in _IMPORTS.items():
-                    module = __import__(name, fromlist=members)
-                    vars(debugger).update({member: getattr(module, member) for member in members})
+                _load(debugger)
                 self._real = explorer()
             return getattr(self._real, attribute)
 

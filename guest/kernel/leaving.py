@@ -28,8 +28,8 @@ _CAREFREE = re.compile(r"/lib-dynload/|-packages/(numpy|pandas|matplotlib|PIL|ki
 class Exit:
     """Make it last before the snapshot."""
 
-    def __init__(self, app: Any, preloaded: Mapping[str, Any]) -> None:
-        self._app = app
+    def __init__(self, preloaded: Mapping[str, Any]) -> None:
+        self._threads = threading.enumerate()
         self._libc = ctypes.CDLL(None)
         self._libraries = native.libraries()
         self._older = {*sys.modules, *preloaded} - {"__main__"}
@@ -38,19 +38,20 @@ class Exit:
         }
 
     def take(self) -> None:
-        """Returns if Python's own exit may be relied on, by other compiled code or an object that is left."""
+        """Returns if anything may rely on Python's own exit: compiled code, a thread or an object."""
         if self._doubtful & set(sys.modules) or any(map(_is_doubtful, native.libraries() - self._libraries)):
             return
-        atexit.unregister(self._app.close)  # It ends each thread and socket in turn.
+        me = threading.get_ident()
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        self._app.reset_io()
         _flush_files()
+        # Only Python's own exit can stop a daemon thread, which must not see its modules emptied.
+        if sys._current_frames().keys() - {each.ident for each in self._threads if each.is_alive()} - {me}:
+            return
         _finalise([name for name in list(sys.modules) if name not in self._older])
         if not any(map(self._is_unfinished, gc.get_objects())):
             self._libc.fflush(None)
             os._exit(0)
-        self._app.close()
 
     def _is_unfinished(self, thing: Any) -> bool:
         """Of something made since the snapshot, which only older modules lead to."""

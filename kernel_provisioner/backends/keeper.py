@@ -1,8 +1,8 @@
 """The keeper: the parent of runsc or runc, which watches the guest's commands for the warden.
 
-The runtime is the first process of a pid namespace, in a mount namespace that holds the image and the files
-gate. So killing one process ends the whole sandbox and drops its mounts, and without the keeper there is no
-sandbox.
+The runtime runs in a pid namespace, and in a mount namespace that holds the image and the files gate. So
+killing the first process there ends the whole sandbox and drops its mounts, and without the keeper there is
+no sandbox.
 """
 
 import os
@@ -214,7 +214,8 @@ class KeptMachine(Machine):
     def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], Message]:
         """Scratch space is three host folders behind the files gate, which counts and logs what they hold."""
         if not (folder / "env").exists():
-            self._blank.rename(folder)
+            for name in _SCRATCH:
+                (self._blank / name).rename(folder / name)
         return [Share(str(folder / name), target, "scratch", True) for name, target in _SCRATCH.items()], {}
 
     def kill(self) -> None:

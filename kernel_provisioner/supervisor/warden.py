@@ -160,20 +160,11 @@ class _Warden:
             return self._end(lost("stale", "A restart needs another isolation."))
         self._claim = claim = Claim(**request["claim"])
         policy = Policy.from_json(claim.policy)
-        tell_agent = sandbox.claim(claim, policy)
-        places.label(self._folder / "warden", claim.id)
-        self._watch = watch = Watch(sandbox, claim, policy, self._state, self._end, self._spawn)
+        try:
+            tell_agent = sandbox.claim(claim, policy)
+        finally:  # While the gates work. A refusal is logged too.
+            watch = self._begin_watch(claim, policy)
         weaker = list(sandbox.cgroup.weaker.values())
-        start = {
-            "event": "start",
-            **sandbox.about(),
-            "image": watch.policy.image,
-            **sandbox.origin(),
-            "project": claim.project,
-            "notebook": claim.notebook,
-            "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.
-        }
-        watch.record("sandbox", start)
         if weaker and watch.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {' '.join(weaker)}")
         await self._resumed.wait()  # The agent's claim takes the ports away, and may replace the kernel.
@@ -208,6 +199,22 @@ class _Warden:
         self._supervisor.send(
             {"event": "started", "isolation": sandbox.backend.name, "provisional": provisional}
         )
+
+    def _begin_watch(self, claim: Claim, policy: Policy) -> Watch:
+        sandbox = self._sandbox
+        places.label(self._folder / "warden", claim.id)
+        self._watch = watch = Watch(sandbox, claim, policy, self._state, self._end, self._spawn)
+        start = {
+            "event": "start",
+            **sandbox.about(),
+            "image": watch.policy.image,
+            **sandbox.origin(),
+            "project": claim.project,
+            "notebook": claim.notebook,
+            "policy": claim.policy | {"env": sorted(watch.policy.env)},  # Their values may be secret.
+        }
+        watch.record("sandbox", start)
+        return watch
 
     async def _move_in(self, watch: Watch) -> None:
         try:

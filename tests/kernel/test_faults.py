@@ -215,8 +215,11 @@ def test_a_note_on_code_that_runs_as_the_kernel_starts_shows_in_the_first_cell(s
 @pytest.mark.parametrize("variable", ["JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR"])
 def test_tokens_inside_the_environment_stop_the_launch(start, sandbox_home, variable):
     policy = str(Path.home() / ".jupyter/sandbox.toml")
+    before = set(sandbox_home.glob("logs/*.jsonl"))
     with pytest.raises(SandboxError, match=f"Set {variable}"):
         start(environ={variable: f"{sys.prefix}/share/jupyter/private", "JUPYTER_SANDBOX_POLICY": policy})
+    (log,) = set(sandbox_home.glob("logs/*.jsonl")) - before
+    assert [json.loads(line)["event"] for line in log.read_text().splitlines()] == ["start", "end"]
 
 
 # The kernel's own sockets carry whatever it likes to the gate.
@@ -281,3 +284,13 @@ def test_the_kernelspecs_own_command_runs_no_kernel(project):
     argv = [sys.executable, "-P", "-m", "kernel_provisioner.cli.launch", os.devnull]
     result = subprocess.run(argv, cwd=project, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "") and "provisioner" in result.stderr
+
+
+def test_a_restart_takes_scratch_space_that_another_backend_has_used(start, sandbox_home):
+    kernel = start()
+    kernel.value("open('/tmp/this-one', 'w').close()")
+    (scratch,) = [each.parent.parent for each in sandbox_home.glob("run/*/scratch/*/tmp/this-one")]
+    for folder in list(scratch.iterdir()):
+        folder.rename(scratch / f"other-{folder.name}")
+    kernel.restart()
+    assert kernel.value("import os; 'this-one' in os.listdir('/tmp')") is False

@@ -67,6 +67,8 @@ def test_a_quick_exit_ties_up_loose_ends(start, project):
     [
         ("import nh3", "off"),
         ("import nh3", ["nh3"]),
+        ("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()", "off"),
+        ("import _thread, time; _ = _thread.start_new_thread(lambda: time.sleep(600), ())", "off"),
         ("import json; json.held = open('held', 'w')", "off"),
         ("import json; json.held = type('Last', (), {'__del__': lambda self: None})()", "off"),
     ],
@@ -92,6 +94,16 @@ def test_debugpy_is_imported_only_for_debugging(kernel):
     found = {each["name"]: each["value"] for each in debug("inspectVariables")["body"]["variables"]}
     assert found["answer"] == "42"
     debug("disconnect")
+
+
+def test_a_breakpoint_is_passed_over_without_a_debugger(start):
+    result = start().run("breakpoint(); breakpoint(); print('after')", allow_stdin=False)
+    assert (result.error, result.stdout) == (None, "after\n")
+
+
+def test_output_that_is_queued_at_an_exit_still_arrives(start):
+    result = start().run("for n in range(20_000): display(n)\nexit()")
+    assert result.error is None and len(result.of("display_data")) == 20_000
 
 
 def test_large_outputs_arrive_whole_and_in_order(kernel):
