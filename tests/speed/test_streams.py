@@ -41,6 +41,11 @@ with open("mapped", "w+b") as file:
 with open("mine.py", "w") as file:
     file.write("import os\\nclass Last:\\n def __del__(_, make=os.mkdir): make('finalised')\\nlast = Last()")
 import mine
+import ipykernel.kernelapp
+class Sockets:
+    def __del__(self, make=os.mkdir, context=ipykernel.kernelapp.IPKernelApp.instance().context):
+        make(f"output sent: {context.closed}")
+mine.sockets = Sockets()
 """
 # A handler that only C's own exit runs. So the folder stays if the exit was the quick one.
 IN_C = """
@@ -59,7 +64,7 @@ def test_a_quick_exit_ties_up_loose_ends(start, project):
     assert (project / "quick").exists()
     assert (project / "stdio").read_text() == "buffered in C"
     assert (project / "mapped").read_text() == "dirt"
-    assert (project / "thread").exists() and (project / "finalised").exists()
+    assert {"thread", "finalised", "output sent: True"} <= {each.name for each in project.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -99,11 +104,6 @@ def test_debugpy_is_imported_only_for_debugging(kernel):
 def test_a_breakpoint_is_passed_over_without_a_debugger(start):
     result = start().run("breakpoint(); breakpoint(); print('after')", allow_stdin=False)
     assert (result.error, result.stdout) == (None, "after\n")
-
-
-def test_output_that_is_queued_at_an_exit_still_arrives(start):
-    result = start().run("for n in range(20_000): display(n)\nexit()")
-    assert result.error is None and len(result.of("display_data")) == 20_000
 
 
 def test_large_outputs_arrive_whole_and_in_order(kernel):
