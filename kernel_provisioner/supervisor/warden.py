@@ -62,6 +62,7 @@ def run(
         sandbox = kind(order, state, folder, cgroup)
         cgroup.set_background(background)
         sandbox.launch()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the loop is there to take it.
         asyncio.run(_Warden(supervisor, sandbox, state, folder).run())
     except _Dismissed:
         with suppress(LinkClosed):
@@ -106,6 +107,7 @@ class _Warden:
         self._released, self._resumed = asyncio.Event(), asyncio.Event()
         self._supervisor = Peer("supervisor", self._link, self._on_request, self._on_orphaned)
         loop.add_signal_handler(signal.SIGTERM, self._release, "The warden was told to stop.")
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         if (alarm := self._sandbox.cgroup.oom_fd) is not None:
             loop.add_reader(alarm, self._check_memory)
         self._desk = Desk(self._folder / "warden", self._sandbox, self._end, self._carry)

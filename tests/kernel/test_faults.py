@@ -156,7 +156,7 @@ def test_starts_that_are_abandoned_disturb_no_other_kernel(start, sandbox_home, 
     kernel = start()
     builds = {path: path.stat().st_size for path in sandbox_home.glob("snapshots/*/*/manifest")}
     held = set(sandbox_home.glob("run/*/sandboxes/*"))
-    for delay in [1e-4] * 10 + [0.01, 0.02, 0.04, 0.08, 0.15]:
+    for delay in [1e-4] * 10 + [step / 200 for step in range(1, 20)] + [0.15]:
         asyncio.run(abandon(delay))
         time.sleep(0.05)
     eventually(lambda: set(sandbox_home.glob("run/*/sandboxes/*")) <= held)
