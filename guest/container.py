@@ -13,7 +13,7 @@ from .gvisor import Gvisor
 from .machine import Machine
 
 _CONTROL = 3
-_AGENT_CALLS = {"x86_64": (165, 272), "aarch64": (40, 97)}  # mount and unshare
+_AGENT_CALLS = {"x86_64": (165, 166, 272), "aarch64": (40, 39, 97)}  # mount, umount2 and unshare
 _PR_SET_SECCOMP, _FILTER = 22, 2
 _LOAD_NUMBER, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _FAIL, _ALLOW = 0x00050000, 0x7FFF0000

@@ -47,7 +47,7 @@ _TALKING = """
     select sendmmsg sendmsg sendto setsockopt shutdown
     msgctl msgget msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget
 """
-_AGENT = "mount unshare"  # The agent takes these from the kernel with a second filter.
+_AGENT = "mount umount2 unshare"  # The agent takes these from the kernel with a second filter.
 
 _NEW_NAMESPACES = 0x7E020000  # Every CLONE_NEW* flag of clone.
 # Only families that end at the network namespace. vsock, for one, does not. Packet sockets need a capability.
