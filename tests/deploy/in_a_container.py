@@ -77,6 +77,7 @@ def test_no_privilege_can_be_gained(kernel):
     new_user, clone = 0x10000000, {"x86_64": 56, "aarch64": 220}[platform.machine()]
     assert kernel.value(f"errno_of(libc.unshare, {new_user})") == errno.EPERM
     assert kernel.value(f"errno_of(libc.syscall, {clone}, {new_user} | 17, 0, 0, 0, 0)") == errno.ENOSYS
+    assert kernel.value("errno_of(libc.umount2, b'/tmp', 2)") == errno.EPERM
     for code in ("os.chmod('/.sandbox/private', 0o777)", "os.listdir('/proc/1/root')", "open('/proc/1/mem')"):
         assert kernel.run(code).error in ("OSError", "PermissionError"), code
 
