@@ -4,12 +4,16 @@ Only papermill imports this, through its entry point. It has no setting for its 
 takes that place as it loads. Any other kernel runs exactly as it would under papermill's own.
 """
 
+import math
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty
 from typing import Any
 
+from jupyter_client.channels import AsyncZMQSocketChannel
 from jupyter_client.kernelspec import KernelSpec, NoSuchKernel, get_kernel_spec
 from jupyter_client.manager import AsyncKernelManager
 from papermill.engines import NBClientEngine, papermill_engines  # type: ignore[import-untyped]
@@ -20,6 +24,7 @@ from .errors import SandboxError
 
 _KEY = "sandbox"  # As `audit.notebook.KEY`, which loads only on Linux.
 _CLOSE_PATIENCE = 30.0  # Seconds for the warden to close the log after the kernel has gone.
+_GLANCE = 0.25  # Seconds.
 _PATH_VARIABLES = ("JUPYTER_SANDBOX_POLICY", "JUPYTER_SANDBOX_HOME")
 
 
@@ -61,6 +66,19 @@ def _sandboxed_spec(name: str) -> KernelSpec | None:
     return None
 
 
+class _ShellChannel(AsyncZMQSocketChannel):
+    """nbclient answers an Output widget on the socket on which it awaits a reply. ZeroMQ may then never tell
+    it that the reply has come, so this looks again and again.
+    """
+
+    async def get_msg(self, timeout: float | None = None) -> dict[str, Any]:  # type: ignore[override]
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (left := deadline - time.monotonic()) > _GLANCE:
+            with suppress(Empty):
+                return await super().get_msg(_GLANCE)
+        return await super().get_msg(max(0, left))
+
+
 class _Run:
     """One notebook's kernel. All that it stamps is read from the log, and nothing from the kernel."""
 
@@ -87,6 +105,9 @@ class _Run:
                 run._configure(self)
                 await super().start_kernel(**kwargs | {"env": run._environ})
                 run._started(str(self.kernel_id))
+
+            def client(self, **kwargs: Any) -> Any:
+                return super().client(shell_channel_class=_ShellChannel, **kwargs)
 
         return Manager
 

@@ -13,7 +13,7 @@ import papermill
 import pytest
 
 from kernel_provisioner import SandboxError, audit
-from tests.kernels import ROOT, command, eventually, kernel_spec
+from tests.kernels import PATIENCE, ROOT, command, eventually, kernel_spec
 
 BIN = Path(sys.executable).parent
 KERNEL = "sandboxed-python"
@@ -207,3 +207,12 @@ def test_twenty_runs_at_once(sandbox_home, project):
         notebook = nbformat.read(project / f"out-{n}.ipynb", 4)
         assert notebook.cells[-1].outputs[-1].data["text/plain"] == str(n * n)
         assert_tied(sandbox_home, project / f"out-{n}.ipynb")
+
+
+def test_output_widgets_do_not_make_a_run_miss_a_reply(sandbox_home, project):
+    capture = "with ipywidgets.Output(): display(1)"
+    cells = map(nbformat.v4.new_code_cell, ["import ipywidgets", *[capture] * 40])
+    nbformat.write(nbformat.v4.new_notebook(cells=list(cells)), project / "in.ipynb")
+    options = ["-k", "sandboxed-python", "-l", "python", "--no-request-save-on-cell-execute"]
+    argv = [sys.executable, "-m", "papermill", *options, "in.ipynb", "out.ipynb"]
+    assert subprocess.run(argv, cwd=project, capture_output=True, timeout=PATIENCE).returncode == 0
