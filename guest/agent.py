@@ -115,9 +115,8 @@ class Agent:
     def _start_kernel(self, config: Message) -> Message:
         self._exited.clear()
         self._kernel = _Kernel(self._machine, config, self._kernel_exited)
-        return self._kernel.ask(
-            {"folder": _FOLDER} | {key: config[key] for key in ("prefix", "preload", "dial")}
-        )
+        given = {key: config[key] for key in ("prefix", "preload", "dial")}
+        return self._kernel.ask({"folder": _FOLDER, **given})
 
     def _kernel_exited(self, pid: int, status: int) -> None:
         if self._claimed:

@@ -36,9 +36,7 @@ def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Mach
     targets = [target for _, target in binds]
     covered = [path for path in image_paths if any(path.startswith(target + "/") for target in targets)]
     replicas: list[str] = []
-    checked: set[str] = (
-        set()
-    )  # Outer binds come first, so none changes a path that was looked at for another.
+    checked: set[str] = set()  # Outer binds come first, so none covers a path that has been looked at.
     for source, target in sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda b: b[1]):
         try:
             _make_mount_point(source, target, machine.kernel_owner, checked)
