@@ -240,9 +240,8 @@ def files(state: Path) -> list[Path]:
 
 def _records(state: Path) -> Iterator[tuple[Path, _Record | None]]:
     folder = state / "images" / "sources"
-    for name in (
-        os.listdir(folder) if folder.is_dir() else ()
-    ):  # Each claim asks, and a glob is slow to compile.
+    # Each claim asks, and a glob is slow to compile.
+    for name in os.listdir(folder) if folder.is_dir() else ():
         if name.startswith(f"{_FORMAT}-") and name.endswith(".json"):
             yield folder / name, _read(folder / name)
 

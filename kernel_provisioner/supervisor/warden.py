@@ -342,9 +342,8 @@ class _Warden:
 
     async def _stay(self, watch: Watch, ending: Ending) -> None:
         """Go on answering in the kernel's name: briefly, or if its end ``stays``, until it is restarted."""
-        if (
-            ending.stays or ending.reason == "killed"
-        ):  # Code in scratch space could start by itself in the next.
+        if ending.stays or ending.reason == "killed":
+            # Code in scratch space could start by itself in the next.
             self._sandbox.reap(_REAP)
             await asyncio.to_thread(self._sandbox.remove_scratch, Path(watch.claim.scratch))
         waits = [self._loop.create_task(event.wait()) for event in (self._released, watch.gate.shutdown)]

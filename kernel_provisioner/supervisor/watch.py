@@ -34,9 +34,8 @@ class Ending:
     reason: str  # For the audit log.
     stop: Stop  # For the cells that are open.
     orderly: bool = False  # The guest is trusted to be quick about writing out its scratch disk.
-    stays: bool = (
-        False  # The kernel seems to live on, so that whoever runs a cell later learns why it cannot.
-    )
+    # The kernel seems to live on, so that whoever runs a cell later learns why it cannot.
+    stays: bool = False
 
 
 def lost(reason: str, text: str, orderly: bool = False) -> Ending:

@@ -107,9 +107,8 @@ class Clients:
         self._session = str(uuid.uuid4())
         self._count = 0
         self._signatures: OrderedDict[bytes, None] = OrderedDict()
-        self._prompt: tuple[bytes, list[bytes]] | None = (
-            None  # An input request whose client is yet to connect.
-        )
+        # An input request whose client is yet to connect.
+        self._prompt: tuple[bytes, list[bytes]] | None = None
 
     async def listen(self, listeners: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
