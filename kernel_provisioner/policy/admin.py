@@ -15,7 +15,7 @@ from typing import Any
 
 from . import values
 from .files import read_table
-from .settings import SETTINGS, Order, canonical_names
+from .settings import IMPLIED_CEILINGS, SETTINGS, Order, canonical_names
 from .values import PolicyError
 
 QUOTAS = dict.fromkeys(("kernels", "memory"))
@@ -59,7 +59,7 @@ class AdminFile:
 
     def _merged(self, parts: list[tuple[str, str]]) -> AdminSettings:
         settings = AdminSettings(str(self._path), service=self._tables.get("service"))
-        self._add(settings, "", {name: self._tables.get(name, {}) for name in _SECTIONS})
+        self._add(settings, "", {name: self._tables[name] for name in _SECTIONS if name in self._tables})
         for kind, name in parts:
             self._check_table(f"{kind}.{name}", part := self._tables[kind][name])
             where = f"{self._path} [{kind}.{name}]"
@@ -69,6 +69,8 @@ class AdminFile:
     def _add(self, settings: AdminSettings, prefix: str, part: Mapping[str, Any]) -> None:
         for section, table in part.items():
             self._check_table(prefix + section, table)
+            if section == "ceilings":
+                settings.ceilings = IMPLIED_CEILINGS | settings.ceilings
             merged, where = getattr(settings, section), f"{self._path} [{prefix}{section}]"
             for name, value in canonical_names(table, where, _SECTIONS[section]).items():
                 if name in merged and name in SETTINGS and SETTINGS[name].order is Order.MORE:

@@ -5,6 +5,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from . import mounts
 from .settings import SETTINGS, Order, Setting
 from .values import PolicyError, quoted
 
@@ -24,6 +25,10 @@ def excess(name: str, value: Any, bound: Any) -> str | None:
     if name == "preload":  # What `auto` loads is our own choice, so only a ceiling of "off" forbids it.
         over = ([] if bound else [value]) if value == "auto" else _uncovered(setting, value, bound)
         return ", ".join(over) or None
+    if name == "ports":
+        if "any" in (value, bound):
+            return None if bound == "any" else "any"
+        return ", ".join(str(port) for port in value if port not in bound) or None
     match setting.order:
         case Order.LOWER:
             looser = (inf if value is None else value) > (inf if bound is None else bound)
@@ -47,6 +52,10 @@ def clamped(name: str, value: Any, ceiling: Any) -> Any:
         return value
     if name == "preload":
         return () if value == "auto" else tuple(each for each in value if each in ceiling)
+    if name == "ports":
+        return ceiling if value == "any" else tuple(port for port in value if port in ceiling)
+    if name == "mounts":
+        return mounts.reduced(value, ceiling)
     if setting.order is not Order.FEWER:
         return ceiling
     over = _uncovered(setting, value, ceiling)

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import bounds, gpus, images, patterns, places
+from . import bounds, gpus, images, mounts, patterns, places
 from .admin import AdminFile, AdminSettings
 from .files import read_table
 from .project import enclosing_projects, locate
@@ -100,8 +101,11 @@ def _anchored(layer: dict[str, Any], base: Path, home: Path) -> dict[str, Any]:
     if isinstance(layer.get("image"), str):  # A ceiling is a list of patterns.
         layer["image"] = images.anchored(layer["image"], base, home)
     if "mounts" in layer:
-        mounts = (places.real(places.expanded(mount, base, home)) for mount in layer["mounts"])
-        layer["mounts"] = tuple(dict.fromkeys(map(str, mounts)))
+        real = (
+            mounts.moved(each, lambda path: places.real(places.expanded(path, base, home)))
+            for each in layer["mounts"]
+        )
+        layer["mounts"] = tuple(dict.fromkeys(real))
     return layer
 
 
@@ -127,10 +131,12 @@ def parse_admin(settings: AdminSettings, home: Path) -> tuple[dict[str, Any], di
     written = dict(settings.ceilings)
     projects = written.pop("project", None)
     ceilings = parse_settings(written, where, ceilings=True)
+    granted = partial(_granted_folder, base=path.parent, home=home)
     if projects is not None:
-        ceilings["project"] = parse_settings({"mounts": projects}, f"{where}: project")["mounts"]
-    for name in ceilings.keys() & {"project", "mounts"}:
-        ceilings[name] = tuple(_granted_folder(each, path.parent, home) for each in ceilings[name])
+        folders = parse_settings({"mounts": projects}, f"{where}: project")["mounts"]
+        ceilings["project"] = tuple(map(granted, folders))
+    if "mounts" in ceilings:
+        ceilings["mounts"] = tuple(mounts.moved(each, granted) for each in ceilings["mounts"])
     if ceilings.get("preload") == "auto":
         raise PolicyError(f'{where}: preload: list the modules that may be named, or write "off".')
     for name, value in ceilings.items():

@@ -7,13 +7,17 @@ from enum import Enum, auto
 from typing import Any
 
 from ..errors import SandboxError
-from . import gpus, images, patterns, values
+from . import gpus, images, mounts, patterns, values
 from .hosts import parse_inspect, parse_rule
 from .secrets import parse_secrets
 from .values import DAY, HOUR, MINUTE, GiB, MiB, PolicyError
 
 MIN_MEMORY = 64 * MiB  # An idle ipykernel needs about this much, so less is a forgotten unit.
 MAX_POOL_SIZE = 64  # Each waiting sandbox holds about 100 MiB.
+PERSISTABLE = ("packages", "home")
+
+# An administrator who sets any ceiling gets these too, so a file from before they existed grants nothing new.
+IMPLIED_CEILINGS: dict[str, Any] = {"ports": [], "mounts": ["/"], "persist": [], "outputs": "interactive"}
 
 
 def _half_of_memory() -> int:
@@ -38,10 +42,13 @@ class Policy:
     allow_hosts: tuple[str, ...] = ()
     deny_hosts: tuple[str, ...] = ()
     inspect_hosts: tuple[str, ...] = ()
+    unlisted_hosts: str = "deny"
+    ports: str | tuple[int, ...] = ()  # Or "any".
     secrets: dict[str, Any] = field(default_factory=dict)
     project: str | None = None
     project_mode: str = "rw"
-    mounts: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()  # `mounts.Mount` reads an entry.
+    persist: tuple[str, ...] = ()
     env: dict[str, str | None] = field(default_factory=dict)  # None passes the host's value.
     protect: tuple[str, ...] = ()  # Read after the built-in list; the last pattern that matches decides.
     hide: tuple[str, ...] = ()
@@ -106,7 +113,7 @@ class Order(Enum):
 
 
 def _show_list(entries: Any) -> str:
-    return entries if isinstance(entries, str) else ", ".join(entries) or "none"
+    return entries if isinstance(entries, str) else ", ".join(map(str, entries)) or "none"
 
 
 @dataclass(frozen=True)
@@ -166,8 +173,12 @@ def _env(value: object) -> dict[str, str | None]:
     return values.variables(value)
 
 
-def _folder_covers(outer: str, inner: str) -> bool:
-    return os.path.commonpath([outer, inner]) == outer
+def _persist(value: object) -> tuple[str, ...]:
+    words = ("true",) if value is True else values.words(value)
+    if any(word.lower() in ("true", "all") for word in words):
+        return PERSISTABLE
+    chosen = {values.choice(word, PERSISTABLE) for word in words}
+    return tuple(each for each in PERSISTABLE if each in chosen)
 
 
 _PROJECT_MODES = {"readwrite": "rw", "readonly": "ro", "off": "none"}
@@ -222,6 +233,19 @@ SETTINGS: dict[str, Setting] = {
     "inspect_hosts": Setting(
         "Hosts whose TLS the network gate opens, to log each request.", _inspected, order=Order.MORE
     ),
+    "unlisted_hosts": Setting(
+        "deny, or ask, which holds a connection to an unlisted host while a person decides.",
+        lambda value: values.choice(value, ("deny", "ask")),
+        order=Order.RANKED,
+        in_project=True,
+        ranks={"ask": 0, "deny": 1},
+    ),
+    "ports": Setting(
+        "The guest's ports that a person may open in a browser, or any.",
+        values.ports,
+        order=Order.FEWER,
+        in_project=True,
+    ),
     "secrets": Setting(
         "Values that the network gate adds to requests, and that never enter the sandbox.",
         _secrets,
@@ -240,7 +264,16 @@ SETTINGS: dict[str, Setting] = {
         ranks={"rw": 0, "ro": 1, "none": 2},
     ),
     "mounts": Setting(
-        "Further folders to share, read-only.", values.texts, order=Order.FEWER, covers=_folder_covers
+        "Further folders to share: read-only, or writable with :rw after the name.",
+        mounts.parse,
+        order=Order.FEWER,
+        covers=mounts.covers,
+    ),
+    "persist": Setting(
+        "Which of packages and home outlast the kernel, for this project and environment. true is both.",
+        _persist,
+        order=Order.FEWER,
+        in_project=True,
     ),
     "env": Setting("Environment variables to pass from the host, or to set.", _env, order=Order.FEWER),
     "protect": Setting(
@@ -256,11 +289,11 @@ SETTINGS: dict[str, Setting] = {
         in_project=True,
     ),
     "outputs": Setting(
-        "safe, or interactive, which also runs output scripts in isolated frames.",
-        lambda value: values.choice(value, ("safe", "interactive")),
+        "safe; interactive, which also runs output scripts in isolated frames; or unfiltered (weaker).",
+        lambda value: values.choice(value, ("safe", "interactive", "unfiltered")),
         order=Order.RANKED,
         in_project=True,
-        ranks={"interactive": 0, "safe": 1},
+        ranks={"unfiltered": 0, "interactive": 1, "safe": 2},
     ),
     "image": Setting(
         "host, which mirrors the Python environment; or a Docker image, a Dockerfile or a saved archive.",

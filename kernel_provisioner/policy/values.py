@@ -134,6 +134,25 @@ def texts(value: object) -> tuple[str, ...]:
     return () if value == "" else (text(value),)
 
 
+def words(value: object) -> tuple[str, ...]:
+    """A list whose entries may also stand in one string, apart by commas or spaces. "off" is empty."""
+    if value is False:
+        return ()
+    found = tuple(word for entry in texts(value) for word in entry.replace(",", " ").split())
+    return () if len(found) == 1 and found[0].lower() in (*_OFF, "false") else found
+
+
+def ports(value: object) -> str | tuple[int, ...]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    written = words([str(each) if isinstance(each, int) else each for each in entries] if value != "" else "")
+    if any(word.lower() in ("any", "all") for word in written):
+        return "any"
+    for word in written:
+        if not re.fullmatch(r"[0-9]{1,5}", word) or not 0 < int(word) < 1 << 16:
+            raise PolicyError(f'{quoted(word)} is not a port. Write numbers from 1 to 65535, or "any".')
+    return tuple(dict.fromkeys(map(int, written)))
+
+
 def modules(value: object) -> str | tuple[str, ...]:
     if is_off(value):
         return ()

@@ -10,13 +10,13 @@ from ..errors import SandboxError
 from ..policy import Policy, PolicyError, places, values
 from ..policy.admin import AdminFile, AdminSettings
 from ..policy.layers import parse_admin
-from ..policy.settings import MIN_MEMORY, canonical_names
+from ..policy.settings import IMPLIED_CEILINGS, MIN_MEMORY, canonical_names
 from .root import Identity
 
 STDERR = "stderr"  # A value of `syslog` for machines that have none, such as containers.
 
 # These apply where the administrator has set no ceiling of that name.
-_CEILINGS: dict[str, Any] = {
+_CEILINGS: dict[str, Any] = IMPLIED_CEILINGS | {
     "allow_hosts": ["*:*"],  # Every public host, and nothing local.
     "isolation": "gvisor",
     "image": "host",
