@@ -18,6 +18,7 @@ from . import binds, network, open_files, processes
 from .channels import Channels
 from .control import Control
 from .machine import PORTS, SHARES, Machine, Message
+from .ports import Ports
 
 _FOLDER = "/run/kernel"
 _CLOCK_SLACK = 2.0  # Seconds that the clock may be behind before it is set.
@@ -82,6 +83,7 @@ class Agent:
         self._claimed = False
         self._shared: list[str] = []  # Where the files gate's shares are bound.
         self._channels = Channels(machine, _FOLDER)
+        self._ports = Ports(lambda: machine.dial(PORTS["forward"]), network.running_loop)
         self._pids_before_cell: set[int] = set()
         self._exited = threading.Event()
 
@@ -117,7 +119,9 @@ class Agent:
         self._exited.clear()
         self._kernel = _Kernel(self._machine, config, self._kernel_exited)
         given = {key: config[key] for key in ("prefix", "preload", "dial")}
-        return self._kernel.ask({"folder": _FOLDER, **given})
+        answer = self._kernel.ask({"folder": _FOLDER, **given})
+        self._ports.kernel_started(self._kernel.pid)
+        return answer
 
     def _kernel_exited(self, pid: int, status: int) -> None:
         if self._claimed:
@@ -176,6 +180,12 @@ class Agent:
 
     def _on_count(self, request: Message) -> Message:
         return {"count": processes.threads(processes.listed() - {os.getpid()})}
+
+    def _on_list_listening(self, request: Message) -> Message:
+        return self._ports.listening()
+
+    def _on_connect_port(self, request: Message) -> None:
+        self._ports.connect(request["port"], request["ticket"])
 
     def _on_ping(self, request: Message) -> None:
         """Show that the guest is alive, and correct a microVM's clock, which stops while the host sleeps."""

@@ -9,7 +9,15 @@ from typing import Any, Callable
 Message = dict[str, Any]
 
 UID = 1000  # The kernel's user and group, as it sees them.
-PORTS = {"shell": 1001, "control": 1002, "stdin": 1003, "iopub": 1004, "files": 1005, "network": 1006}
+PORTS = {
+    "shell": 1001,
+    "control": 1002,
+    "stdin": 1003,
+    "iopub": 1004,
+    "files": 1005,
+    "network": 1006,
+    "forward": 1007,
+}
 
 PRIVATE = "/.sandbox/private"  # The kernel cannot enter this folder.
 SHARES = f"{PRIVATE}/shares"  # The files gate serves one entry here for each share.

@@ -14,7 +14,9 @@ __all__ = [
     "CellError",
     "Change",
     "FileInfo",
+    "Forward",
     "Image",
+    "Port",
     "Result",
     "Sandbox",
     "SandboxError",
@@ -23,7 +25,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .api import AsyncSandbox, CellError, Change, FileInfo, Image, Result, Sandbox, UndoResult
+    from .api import (
+        AsyncSandbox,
+        CellError,
+        Change,
+        FileInfo,
+        Forward,
+        Image,
+        Port,
+        Result,
+        Sandbox,
+        UndoResult,
+    )
     from .provisioner import SandboxProvisioner
 else:
 

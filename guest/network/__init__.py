@@ -51,6 +51,12 @@ def wake() -> None:
         threading.Thread(target=_serve, args=(_host, loop), name="network", daemon=True).start()
 
 
+def running_loop() -> Loop:
+    """The loop that every relay must run on, because they share one buffer. It runs from the claim on."""
+    assert _loop is not None
+    return _loop
+
+
 def _serve(host: Host, loop: Loop) -> None:
     host.watch(loop, _generation.get(), files.write)
     loop.run()

@@ -11,6 +11,17 @@ undone like any other. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a
 
 from .asynchronous import AsyncSandbox
 from .blocking import Sandbox
-from .results import CellError, Change, FileInfo, Image, Result, UndoResult
+from .results import CellError, Change, FileInfo, Forward, Image, Port, Result, UndoResult
 
-__all__ = ["AsyncSandbox", "CellError", "Change", "FileInfo", "Image", "Result", "Sandbox", "UndoResult"]
+__all__ = [
+    "AsyncSandbox",
+    "CellError",
+    "Change",
+    "FileInfo",
+    "Forward",
+    "Image",
+    "Port",
+    "Result",
+    "Sandbox",
+    "UndoResult",
+]

@@ -14,7 +14,7 @@ from . import calls
 from .channels import Cell
 from .kernel import Kernel
 from .outputs import Outputs, error_of
-from .results import CellError, Change, FileInfo, Output, Result, UndoResult
+from .results import CellError, Change, FileInfo, Forward, Output, Port, Result, UndoResult
 from .settings import checked
 
 PathName = str | os.PathLike[str]
@@ -222,6 +222,22 @@ class AsyncSandbox:
         """Take back the last undo."""
         self._kernel.check_started()
         return await asyncio.to_thread(self._kernel.history.undo, 1, True, force)
+
+    # Ports
+
+    async def forward(self, port: int) -> Forward:
+        """Open a port that ``ports`` covers, for HTTP and WebSockets. A restart closes it."""
+        opened = await self._kernel.control(lambda sandbox: sandbox.forward(port))
+        return Forward(port, opened.url, opened.browser_url)
+
+    async def unforward(self, port: int) -> None:
+        """Close an open port, with its connections."""
+        await self._kernel.control(lambda sandbox: sandbox.unforward(port))
+
+    async def ports(self) -> list[Port]:
+        """The ports that something in the sandbox listens on, and those that are open."""
+        found = await self._kernel.control(lambda sandbox: sandbox.ports())
+        return [Port(each.port, each.command, each.open) for each in found]
 
     # The policy and the clocks
 

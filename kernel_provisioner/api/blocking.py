@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from ..errors import SandboxError
 from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
 from .kernel import CLOSED
-from .results import Change, FileInfo, Result, UndoResult
+from .results import Change, FileInfo, Forward, Port, Result, UndoResult
 
 T = TypeVar("T")
 
@@ -207,6 +207,18 @@ class Sandbox:
     def redo(self, *, force: bool = False) -> UndoResult:
         """Take back the last undo."""
         return self._box._kernel.history.undo(1, True, force)
+
+    def forward(self, port: int) -> Forward:
+        """Open a port that ``ports`` covers, for HTTP and WebSockets. A restart closes it."""
+        return self._wait(self._box.forward(port))
+
+    def unforward(self, port: int) -> None:
+        """Close an open port, with its connections."""
+        self._wait(self._box.unforward(port))
+
+    def ports(self) -> list[Port]:
+        """The ports that something in the sandbox listens on, and those that are open."""
+        return self._wait(self._box.ports())
 
     def allow(self, host: str) -> None:
         """Add a rule as in ``allow_hosts``, within the administrator's ceiling. A restart keeps it."""

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,6 +20,8 @@ from .channels import Cell, Channels
 from .history import History
 from .settings import Launch
 from .temporary import TemporaryProject
+
+T = TypeVar("T")
 
 CLOSED = "This sandbox has been closed. Make a new one."
 _BEGINNING = 1.0  # Seconds to wait for a cell to begin before stopping it: an idle kernel ignores SIGINT.
@@ -57,9 +59,9 @@ class Kernel:
         """Whether the sandbox that got the latest cell is still there."""
         return bool(self._used and not self._used.closed.is_set())
 
-    async def control(self, act: Callable[[sandboxes.RunningSandbox], object]) -> None:
+    async def control(self, act: Callable[[sandboxes.RunningSandbox], T]) -> T:
         self.check_open()
-        await asyncio.to_thread(lambda: act(sandboxes.get(self.id, self.launch.state)))
+        return await asyncio.to_thread(lambda: act(sandboxes.get(self.id, self.launch.state)))
 
     def check_open(self) -> None:
         if self._closing:

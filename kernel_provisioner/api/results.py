@@ -42,6 +42,22 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Forward:
+    """An open port. Both addresses hold its token, and end in a slash."""
+
+    port: int  # In the sandbox.
+    url: str = field(repr=False)  # For an HTTP client or a browser on this machine.
+    browser_url: str = field(repr=False)  # For a browser, also on Windows under WSL or through a tunnel.
+
+
+@dataclass(frozen=True)
+class Port:
+    port: int
+    command: str | None  # What listens there. None for an open port where nothing does.
+    open: bool
+
+
+@dataclass(frozen=True)
 class FileInfo:
     name: str
     kind: str  # file, folder, link or special

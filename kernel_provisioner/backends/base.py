@@ -24,6 +24,7 @@ class Port(enum.IntEnum):
     IOPUB = 1004
     FILES = 1005
     NETWORK = 1006
+    FORWARD = 1007
 
     def path(self, folder: Path) -> Path:
         """The socket behind this port, for the sandbox whose folder is ``folder``."""

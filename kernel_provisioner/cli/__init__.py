@@ -25,6 +25,8 @@ _COMMANDS = {
     "gc": "gc",
     "allow": "egress",
     "revoke": "egress",
+    "ports": "ports",
+    "forward": "ports",
     "audit": "audit",
     "diff": "undo",
     "undo": "undo",

@@ -1,6 +1,7 @@
 """Finding running sandboxes, and changing or ending them."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -44,6 +45,17 @@ class RunningSandbox:
     def revoke(self, host: str) -> list[str]:
         return wardens.call(self.address, control.Revoke(str(parse_rule(host)))).allow_hosts
 
+    def forward(self, port: int) -> control.Forwarded:
+        """Open a guest's port to this process's user."""
+        network = os.stat("/proc/self/ns/net").st_ino
+        return wardens.call(self.address, control.ForwardPort(_checked_port(port), os.geteuid(), network))
+
+    def unforward(self, port: int) -> None:
+        wardens.call(self.address, control.UnforwardPort(_checked_port(port)))
+
+    def ports(self) -> list[control.PortStatus]:
+        return wardens.call(self.address, control.ListPorts()).ports
+
     def extend(self, setting: control.TimeLimit, seconds: float) -> None:
         wardens.call(self.address, control.Extend(setting, seconds))
 
@@ -55,6 +67,12 @@ class RunningSandbox:
 
     def new_task(self) -> None:
         wardens.call(self.address, control.NewTask())
+
+
+def _checked_port(port: int) -> int:
+    if not isinstance(port, int) or isinstance(port, bool) or not 0 < port < 1 << 16:
+        raise SandboxError(f"{port!r} is not a port. Give a number from 1 to 65535.")
+    return port
 
 
 def running(

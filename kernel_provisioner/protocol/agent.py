@@ -89,6 +89,26 @@ class CountProcesses(Request[ProcessCount], frozen=True, tag="count"):
     pass
 
 
+class Listening(Struct, frozen=True):
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    command: Annotated[str, Meta(max_length=200)]
+
+
+class ListeningPorts(Done, frozen=True):
+    ports: Annotated[list[Listening], Meta(max_length=256)]
+
+
+class ListListening(Request[ListeningPorts], frozen=True):
+    pass
+
+
+class ConnectPort(Request[Done], frozen=True):
+    """Connect to a server in the guest, and dial the host with this ticket. See ``gates.ports.guest``."""
+
+    port: int
+    ticket: str
+
+
 class Ping(Request[Done], frozen=True):
     time: float
 

@@ -12,6 +12,12 @@ from .gates import AllowedHosts
 
 MAX_MESSAGE = 16 << 10  # Under the machine's service, the caller is not trusted with the warden's memory.
 
+HUB_VARIABLE = "JUPYTERHUB_SERVICE_PREFIX"  # JupyterHub sets it for each user's server.
+ON_A_HUB = (
+    "A browser cannot open a sandbox's port on a JupyterHub: the page needs a host name of its own, or it "
+    "could act as you in Jupyter. Write the results to the project, or run Jupyter on your own machine."
+)
+
 TimeLimit = Literal["cell_timeout", "task_timeout", "lifetime"]
 _RequestId = Annotated[str, msgspec.Meta(max_length=200)]
 _Number = int | float
@@ -96,6 +102,40 @@ class NewTask(Request[Done], frozen=True):
     pass
 
 
+class Forwarded(Done, frozen=True):
+    url: str
+    browser_url: str
+
+
+class ForwardPort(Request[Forwarded], frozen=True):
+    """Open one of the guest's ports. If it is open already, the reply has the same addresses."""
+
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    user: int  # The uid that may connect.
+    network: int  # The inode of the caller's network namespace.
+
+
+class UnforwardPort(Request[Done], frozen=True):
+    port: int
+
+
+class PortStatus(msgspec.Struct, frozen=True):
+    """``ports --json`` and the panel show these fields."""
+
+    port: int
+    command: str | None  # The guest's word for what listens there. None if nothing does.
+    open: bool
+    refusal: str | None  # Why it may not be opened, with the remedy.
+
+
+class PortList(Done, frozen=True):
+    ports: list[PortStatus]
+
+
+class ListPorts(Request[PortList], frozen=True):
+    pass
+
+
 class LogUndo(Request[Done], frozen=True, tag="undone"):
     """Record an undo in the kernel's audit log. The service takes this too, for a kernel that has ended."""
 
@@ -103,4 +143,17 @@ class LogUndo(Request[Done], frozen=True, tag="undone"):
     detail: str
 
 
-ToControlSocket = GetStatus | Kill | Allow | Revoke | Extend | SetTimeout | Interrupt | NewTask | LogUndo
+ToControlSocket = (
+    GetStatus
+    | Kill
+    | Allow
+    | Revoke
+    | Extend
+    | SetTimeout
+    | Interrupt
+    | NewTask
+    | ForwardPort
+    | UnforwardPort
+    | ListPorts
+    | LogUndo
+)

@@ -47,9 +47,9 @@ def _load_jupyter_server_extension(app: "ServerApp") -> None:
     if app.gateway_config.gateway_enabled or sys.platform != "linux":
         from .elsewhere import ROUTES as routes
     else:
-        from . import changes, kernels, logs
+        from . import changes, kernels, logs, ports
 
-        routes = [*kernels.ROUTES, *logs.ROUTES, *changes.ROUTES]
+        routes = [*kernels.ROUTES, *logs.ROUTES, *changes.ROUTES, *ports.ROUTES]
     if sys.platform == "linux":  # Behind a gateway too, a sandbox on this machine may write the notebooks.
         from . import trust
 

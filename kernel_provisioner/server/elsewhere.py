@@ -38,4 +38,18 @@ class Logs(Route):
         raise Refusal(409, "Sandboxed kernels need Linux, so this server has no audit logs.")
 
 
-ROUTES: Routes = [(f"kernels/{ID}", KernelStatus), ("logs", Logs)]
+class Ports(Route):
+    async def look(self, *path: str) -> Answer:
+        if gateway := _gateway():
+            text = f"This kernel's ports can be opened only on the machine of its gateway, {gateway}."
+            raise Refusal(409, f"{text} Run `jupyter sandbox forward ID PORT` there.")
+        raise Refusal(409, "Sandboxed kernels need Linux, so this server has no ports to open.")
+
+    act = look
+
+
+ROUTES: Routes = [
+    (f"kernels/{ID}", KernelStatus),
+    (f"kernels/{ID}/(?:ports|forward|unforward)", Ports),
+    ("logs", Logs),
+]

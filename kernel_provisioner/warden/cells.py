@@ -54,6 +54,7 @@ class Cells:
         if request.is_cell:
             request.cell = recorder.next_cell()
             context.feed(Progress.CELL_STARTED)
+            context.ports.cell_began()
         others = (each for each in context.gate.running if each is not request)
         if not any(each.channel == "shell" or each.executes for each in others):
             context.sandbox.agent.request(Mark())
@@ -76,6 +77,7 @@ class Cells:
             await self._limits.stopped(request)
             if request.cell:
                 await self._flush()
+                await context.ports.cell_finished()
         if request.cell:
             others = [cell for cell in recorder.cells if cell != request.cell]
             await self._tell_gates(others[-1] if others else None)

@@ -11,6 +11,7 @@ from ..protocol.launch import Claim
 from .carried import Carried
 from .clocks import Clocks, Lifetime
 from .lifecycle import Event, Lifecycle
+from .ports import Ports
 from .recorder import Recorder
 from .sandbox import Sandbox
 
@@ -28,6 +29,7 @@ class Context:
     save_carried: Callable[[], None]
     started: float = field(default_factory=time.time)
     early_notes: list[str] = field(default_factory=list)  # About code that ran as the kernel started.
-    # These two exist once ``lifecycle.served`` is true.
+    # These exist once ``lifecycle.served`` is true.
     clocks: Clocks = field(init=False)
     gate: ChannelsGate = field(init=False)
+    ports: Ports = field(init=False)

@@ -70,6 +70,12 @@ class Operations:
                 check_ceiling(context.claim.ceilings, "task_gap", 0)
                 context.clocks.new_task()
                 record("new_task", limit="task_timeout", detail="a new task begins")
+            case control.ForwardPort():
+                return context.ports.forward(request)
+            case control.UnforwardPort(port):
+                context.ports.unforward(port)
+            case control.ListPorts():
+                return await context.ports.listing()
             case control.LogUndo():
                 record("undo", detail=request.detail[:1000])
             case _:

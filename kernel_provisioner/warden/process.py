@@ -313,12 +313,13 @@ class _Warden:
         ending, context = self._lifecycle.ending, self._operations.context
         assert ending
         try:
+            closed_ports = context.ports.close() if context else []
             await asyncio.wait(self._starting)
             if (alarm := self._sandbox.cgroup.oom_fd) is not None:
                 self._loop.remove_reader(alarm)
             await self._sandbox.destroy(ending.orderly and bool(context))
             if context:
-                self._carry_over(context, ending)
+                self._carry_over(context, ending, closed_ports)
                 await context.gate.end(ending.stop)
             if self._context:
                 self._context.recorder.close(ending.reason, ending.stop.text)
@@ -329,7 +330,7 @@ class _Warden:
         finally:
             self._handle(Progress.DESTROYED)
 
-    def _carry_over(self, context: Context, ending: Ending) -> None:
+    def _carry_over(self, context: Context, ending: Ending, notes: list[str]) -> None:
         lifecycle, carried = self._lifecycle, context.carried
         saved, crashed = context.lifetime.carried(boot_time()), ending.reason not in ("shutdown", "lifetime")
         # A restart with `keep_clocks` does not overrule a person's stop, even if the guest crashed meanwhile.
@@ -343,6 +344,7 @@ class _Warden:
             carried.notes.append(failure)
         if self._sandbox.is_unsaved:
             carried.notes.append(_UNSAVED)
+        carried.notes += notes
         context.save_carried()
 
     def _remove_scratch(self) -> None:

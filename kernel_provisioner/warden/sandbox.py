@@ -58,6 +58,7 @@ class Sandbox:
         for each in ends.values():
             each.setblocking(False)
         self._ports = {name: ends[name] for name in CHANNELS}
+        self.forwarded = ends["forward"]  # The listener that the guest dials for a forwarded port.
         self.has_monitor = "monitor" in ends
         # The exec monitor speaks the gates' protocol too.
         names = {"files": "files gate", "network": "network gate", "monitor": "command trace"}

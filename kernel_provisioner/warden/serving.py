@@ -17,6 +17,7 @@ from .clocks import Clocks, SavedTask
 from .context import Context
 from .lifecycle import PartLost, Progress
 from .limits import Limits
+from .ports import Ports
 
 DRAIN = 1.0  # Seconds for last messages to arrive from the guest, and to leave for the clients.
 
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 class Serving:
     def __init__(self, context: Context) -> None:
         self._context = context
+        context.ports = Ports(context)
         self._limits = Limits(context)
         self._cells = Cells(context, self._limits)
 

@@ -173,6 +173,7 @@ class LocalWorker:
     def _restore(self) -> messages.Restored:
         private_directory(Port.SHELL.path(self._folder).parent)
         ends = {name: sockets.listen(Port[name.upper()].path(self._folder)) for name in CHANNELS}
+        ends["forward"] = sockets.listen(Port.FORWARD.path(self._folder))
         dialled = sockets.listen(Port.NETWORK.path(self._folder))
         guest = self._image, self._shape
         machine = self._backend.restore(*guest, self._snapshot.folder, self._folder, self._cgroup.enter)
