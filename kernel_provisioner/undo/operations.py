@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SandboxError
+from .checkpoints import is_checkpoint
 from .comparison import Comparer, Comparison
 from .history import History, PastStep, Project
 from .journal import Journal, exists
@@ -181,7 +182,8 @@ def _folder(project: Project, anew: bool) -> Tree:
 
 
 def _listed(store: Path, tree: Tree, history: History, comparison: Comparison) -> list[Change]:
-    return listed(store, tree.path, list(comparison.differences.values()), history.never_opened())
+    shown = [one for one in comparison.differences.values() if one.left or not is_checkpoint(one)]
+    return listed(store, tree.path, shown, history.never_opened())
 
 
 def _named(project: Project, current: Project) -> str:

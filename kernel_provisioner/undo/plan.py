@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..system.symlinks import follow
+from . import checkpoints
 from .comparison import Comparison, Difference
 from .tree import ROOT, State, Tree, ancestors, child, parent
 
@@ -25,6 +26,7 @@ def complete(comparison: Comparison, tree: Tree, unrecorded: bool) -> list[Probl
     ``unrecorded`` says that the guest made changes which the journal does not know of.
     """
     differences = comparison.differences
+    checkpoints.include(comparison, tree)
     _add_missing_folders(comparison, tree)
     conflicts = {path: "changed from outside the sandbox" for path, one in differences.items() if one.outside}
     left: list[Difference] = []
