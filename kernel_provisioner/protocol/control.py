@@ -55,6 +55,7 @@ class Status(Done, frozen=True):
     boot: str = ""
     gpus: tuple[str, ...] = ()
     weaker: tuple[str, ...] = ()
+    expiring: bool = False  # Whether the end of its lifetime is near.
 
     def to_json(self) -> dict[str, Any]:
         fields = list(msgspec.structs.asdict(self).items())

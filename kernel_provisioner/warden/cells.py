@@ -51,6 +51,7 @@ class Cells:
         await self.opened.wait()
         context, recorder = self._context, self._context.recorder
         self._limits.wake()
+        self._limits.tell_of_lifetime()
         if request.is_cell:
             request.cell = recorder.next_cell()
             context.feed(Progress.CELL_STARTED)

@@ -201,18 +201,22 @@ class Lifetime:
     def left(self, now: float) -> float | None:
         return None if self.limit is None else max(0.0, self._began + self.limit - now)
 
-    def warning(self, now: float) -> str | None:
-        """The text of the warning, once, when it is due."""
+    def notice(self, now: float) -> str | None:
+        """What is to be said at this moment, if the end is near."""
         left = self.left(now)
         if self.limit is None or not left or left > min(_WARNING, self.limit / 10 + 1):
             return None
-        if self._warned_of == self.limit:
-            return None
-        self._warned_of = self.limit
         return (
             f"This sandbox reaches its lifetime ({show_duration(self.limit)}) in "
             f"{show_duration(max(1, round(left)))}, and its variables are then lost. Save what you need."
         )
+
+    def warning(self, now: float) -> str | None:
+        """The notice, once, when it is first due."""
+        if self._warned_of == self.limit or not (notice := self.notice(now)):
+            return None
+        self._warned_of = self.limit
+        return notice
 
     def trip(self, now: float) -> Trip | None:
         if self.limit is None or self.left(now):

@@ -37,6 +37,7 @@ class Limits:
         self._context = context
         self._woken = asyncio.Event()
         self._stopping: dict[Request, asyncio.Future[Done]] = {}
+        self._told_of: float | None = None  # The lifetime whose end a cell has been told of.
 
     def wake(self) -> None:
         self._woken.set()
@@ -56,7 +57,7 @@ class Limits:
             self.advance()
             if warning := lifetime.warning(boot_time()):
                 context.recorder.limit("lifetime", lifetime.limit, "warned", warning)
-                context.gate.note(warning)
+            self.tell_of_lifetime()
             if expired := lifetime.trip(boot_time()):
                 self._trip(expired)
             if (now := time.monotonic()) - sampled >= _SAMPLE and not context.lifecycle.ending:
@@ -74,6 +75,14 @@ class Limits:
             if error.code is Code.TIMEOUT:
                 text = f"{sandbox.prepared.title} has not answered for {sandbox.patience / 4:g} s."
                 self._context.feed(Stopped(Ending.lost("lost", text)))
+
+    def tell_of_lifetime(self) -> None:
+        """Only a cell that runs now is told. A note that waited for the next cell would be out of date."""
+        gate, lifetime = self._context.gate, self._context.lifetime
+        is_due = self._told_of != lifetime.limit and any(each.shows_output for each in gate.running)
+        if is_due and (notice := lifetime.notice(boot_time())):
+            self._told_of = lifetime.limit
+            gate.note(notice)
 
     def advance(self) -> None:
         if not self._context.lifecycle.ending:

@@ -116,6 +116,7 @@ class Operations:
             disk=self._disk,
             disk_limit=policy.disk,
             time_left=context.lifetime.left(boot_time()),
+            expiring=context.lifetime.notice(boot_time()) is not None,
             task_left=clocks.task_timeout and max(0, clocks.task_timeout - clocks.task_used),
             cell_left=limit and max(0, limit - cells[-1].elapsed),
             allow_hosts=tuple(sandbox.allowed),
