@@ -6,6 +6,7 @@
   the connection, so that `connect` fails, or redirects its packets to a listener in the agent.
 - A *relay* carries one accepted connection to the host.
 - A *shortcut* is a NAT rule that lets a destination's packets bypass the device, which is slow under gVisor.
+- A *refusal* is a connection to a port of the guest's own loopback on which nothing listens.
 
 One thread does all of it, so a flood of connections costs no threads.
 """
@@ -21,6 +22,7 @@ from typing import Any
 from . import device, files
 from .host import Host
 from .loop import Loop
+from .refusals import Refusals
 from .resolver import Names, Resolver
 from .shortcuts import Shortcuts
 from .switch import Switch
@@ -46,6 +48,7 @@ def wake() -> None:
         shortcuts = Shortcuts(loop, _host)
         Switch(loop, _host, device.create(), names, shortcuts)
         Resolver(loop, _host, names, shortcuts)
+        Refusals(loop, _host)
         _host.on_change = [shortcuts.clear]
         _loop = loop
         threading.Thread(target=_serve, args=(_host, loop), name="network", daemon=True).start()

@@ -2,7 +2,7 @@
 
     [METHODS ]HOST[:PORTS][/PATH]
 
-HOST is a name, ``*.name``, an address, a range of addresses or ``@pip``. A rule with methods or a path is
+HOST is a name, ``*.name``, an address, a range of addresses or a preset. A rule with methods or a path is
 *narrowed*. A *reserved* range is one that is not the public internet; a rule reaches into it only by
 lying inside it, so ``0.0.0.0/0`` opens no private address and ``169.254.0.0/16`` no metadata service.
 
@@ -23,6 +23,7 @@ Host = str | Address
 
 HOST_LOOPBACK = "host.internal"
 PIP = "@pip"
+PRESETS = (PIP, "@huggingface", "@github", "@conda", "@npm")
 EVERY_HOST = "*"
 WEB_PORTS = (80, 443)
 METADATA = "a metadata service"
@@ -128,7 +129,7 @@ def reserved_kind(host: Host) -> str | None:
 class HostRule:
     """One parsed rule. Its ``str`` is canonical and parses back to an equal rule."""
 
-    target: str | Network  # A name, "*.name", "*", "@pip", or addresses.
+    target: str | Network  # A name, "*.name", "*", a preset, or addresses.
     ports: range | None = None  # None where the rule gives no port.
     methods: frozenset[str] | None = None
     path: str | None = None  # Exact, or a prefix if it ends in "*".
@@ -236,10 +237,10 @@ def parse_inspect(text: str) -> str:
 
 
 def _parse(text: str) -> HostRule:
-    if text.lower() == PIP:
-        return HostRule(PIP)
+    if text.lower() in PRESETS:
+        return HostRule(text.lower())
     if text.startswith("@"):
-        raise ValueError(f"the only preset is {PIP}")
+        raise ValueError(f"the presets are {', '.join(PRESETS)}, each with no port or path")
     *verbs, where = text.replace(", ", ",").split() or [""]
     if len(verbs) > 1 or "," in where:
         raise ValueError("give one host to a rule, and several rules as a list")

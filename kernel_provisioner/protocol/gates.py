@@ -139,6 +139,9 @@ class ClaimNetwork(Request[NetworkClaimed], frozen=True):
     shared: list[str]  # The folders that the guest can read.
     granted: list[str] | None = None
     debug: bool = False
+    project: str | None = None
+    environments: tuple[str, ...] = ()  # The Python environments, which the guest can read too.
+    ceiling: list[str] | None = None  # The administrator's, for `allow_hosts`.
 
 
 class AllowedHosts(Done, frozen=True):

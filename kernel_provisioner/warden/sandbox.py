@@ -122,8 +122,10 @@ class Sandbox:
         )
         user = claim.environ, self._order.home, self._order.python
         shared = [share.path for share in layout.shares if share.area != "scratch"]
+        places = claim.project, tuple(layout.environments)
+        ceiling = claim.ceilings.get("allow_hosts")
         self._routing = self.network.request(
-            gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug)
+            gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug, *places, ceiling)
         )
 
     async def claim_guest(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:

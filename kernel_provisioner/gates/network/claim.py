@@ -15,7 +15,7 @@ from .trust import Trust
 _FOLDER = "/run/sandbox-network"  # Written by guest/network/files.py.
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "AWS_CA_BUNDLE",
-    "NODE_EXTRA_CA_CERTS",
+    "NODE_EXTRA_CA_CERTS", "MAMBA_SSL_VERIFY",
 )  # fmt: skip
 _PIP_VARIABLES = {
     "index-url": ("PIP_INDEX_URL", "UV_INDEX_URL"),
@@ -32,7 +32,9 @@ class Claim:
         self.rules = Rules(policy.allow_hosts, policy.deny_hosts, policy.inspect_hosts)
         if request.granted is not None:
             self.rules.granted = [parse_rule(each, broad=True) for each in request.granted]
-        self.secrets = secrets.load(policy, self._environ, self._shared)
+        if request.ceiling is not None:
+            self.rules.ceiling = [parse_rule(each, broad=True) for each in request.ceiling]
+        self.secrets = secrets.load(request, self._environ)
         self.trust = Trust(self._environ)
         self.dialer = Dialer(self.rules, self._environ, self.trust)
         self.generation = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from .claim import Claim
 from .dialer import Upstream, describe
 from .exchange import Exchange, Route
 from .journal import Journal
-from .rules import Denied, Destination, same_server
+from .rules import UNCHECKED, Denied, Destination, same_server
 from .sniff import Kind
 from .streams import CHUNK, SocketStream, Stream, TlsStream, copy, together
 from .wire import Frames, Malformed
@@ -123,11 +124,19 @@ class Connection:
             self._upstream = await self._claim.dialer.dial(self.to)
         except OSError as error:
             if not isinstance(error, ConnectionRefusedError):  # That one the program reports as it is.
-                self._journal.note(f"{self.to} is allowed, but the host cannot reach it: {describe(error)}.")
+                self._note_unreachable(error)
             raise
         if self._upstream.address:  # A rule may have been revoked meanwhile.
             self._rules.address(self.to, self._upstream.address)
         return self._upstream
+
+    def _note_unreachable(self, error: OSError) -> None:
+        advice = (
+            "Check the name and the host's own network. Behind a proxy, start Jupyter with HTTPS_PROXY set."
+        )
+        if isinstance(error, ssl.SSLCertVerificationError):
+            advice = "If a private authority signed it, start Jupyter with its certificate in SSL_CERT_FILE."
+        self._journal.note(f"{self.to} is allowed, but the host cannot reach it: {describe(error)}. {advice}")
 
     async def _carry(self, upstream: Upstream) -> None:
         web_port = self.to.port in WEB_PORTS
@@ -142,7 +151,9 @@ class Connection:
                 if only_http or inspected:
                     return
             elif only_http:
-                raise Denied("the server does not speak HTTP, and only HTTP can be checked here")
+                raise Denied(
+                    "the server does not speak HTTP, and only HTTP can be checked here", advice=UNCHECKED
+                )
             # The server speaks first, so this is neither HTTP nor TLS, whatever the guest then sends.
             await together(copy(upstream.stream, self.guest), self._send_late(upstream.stream, inspected))
             return
@@ -191,7 +202,10 @@ class Connection:
         kind = await self._classify()
         if kind is Kind.TLS:
             if inspected:
-                raise Denied("its server spoke before the TLS handshake, which then cannot be inspected")
+                raise Denied(
+                    "its server spoke before the TLS handshake, which then cannot be inspected",
+                    advice=UNCHECKED,
+                )
             await self._check_server_name()
         await self._send_opaque(sink, kind)
 
@@ -217,7 +231,7 @@ class Connection:
             name = self.to.host if ours else named
             server = await self._claim.trust.connect(upstream.stream, name, verify, bundle, identity)
         except OSError as error:
-            self._journal.note(f"{self.to} is allowed, but the host cannot reach it: {describe(error)}.")
+            self._note_unreachable(error)
             raise
         guest = TlsStream(self.guest, self._claim.authority.context_for(named))
         try:

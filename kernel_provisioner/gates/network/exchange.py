@@ -16,7 +16,7 @@ from .journal import Journal
 from .mask import Mask
 from .pip_index import INSTALLER_HEADERS, Page
 from .reply import Body, Unreadable
-from .rules import Denied, Destination, Rules, same_server
+from .rules import UNCHECKED, Denied, Destination, Rules, same_server
 from .secrets import Headers, Secret, replacements
 from .sniff import authority_host
 from .streams import Stream, copy, together
@@ -73,7 +73,9 @@ class Exchange:
                 assert isinstance(request, h11.Request)
                 onward = self._judge(request)
             except (h11.ProtocolError, TimeoutError):
-                raise Denied("it is not well-formed HTTP/1.1, which is all that can be checked") from None
+                raise Denied(
+                    "it is not well-formed HTTP/1.1, which is all that can be checked", advice=UNCHECKED
+                ) from None
         except Denied as denial:
             self._rule, self._unreported = denial.rule, True
             self.report("denied", error=str(denial))
@@ -167,10 +169,14 @@ class Exchange:
         for secret in self._secrets:
             if (filled := secret.put_into(headers)) == headers:
                 continue
+            unsent = f"{secret.name} was not sent to {to}:"
             if not self._route.verified:
-                self._journal.note(f"{secret.name} was not sent to {to}: secrets go only over verified TLS.")
+                self._journal.note(f"{unsent} secrets go only over verified TLS. Use an https:// address.")
             elif method.upper() in _ECHOING or not secret.is_for_request(to, method, self._path, carries):
-                self._journal.note(f"{secret.name} was not sent to {to}: it is not for that method and path.")
+                self._journal.note(
+                    f"{unsent} it is not for that method and path. To send it, widen its `hosts`."
+                    " `jupyter sandbox policy` names the file."
+                )
             else:
                 headers = filled
                 self._used.append(secret.name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import resource
 import socket
 from collections.abc import Coroutine
@@ -13,6 +14,7 @@ import msgspec
 
 from ...errors import SandboxError
 from ...ipc.link import Link, LinkClosed
+from ...policy import remedy
 from ...policy.hosts import HOST_LOOPBACK, Host, normalise, parse_rule
 from ...protocol.base import Done, Failed
 from ...protocol.gates import (
@@ -31,6 +33,7 @@ from .claim import Claim
 from .connection import Connection
 from .dialer import is_listening
 from .journal import Journal
+from .localhost import LocalRefusals
 from .mask import Mask
 from .rules import DEFAULT, Denied, Destination
 from .secrets import replacements
@@ -42,6 +45,7 @@ REQUEST = 10  # Seconds from a dial to its request.
 _REPORT = 30  # Seconds between the records of a connection that keeps moving bytes.
 _APPLIED = 5  # Seconds that a change of the rules waits for the guest. It holds on the host regardless.
 _MAX_PROBES = 16  # Loopback ports that one lookup reports on.
+_NO_UDP = "No setting changes that. To test a host, connect to one of its ports."
 _PROTOCOLS = {1: "icmp", 17: "udp", 58: "icmp"}
 
 
@@ -60,6 +64,7 @@ class _Gate:
     def __init__(self, link: Link[ToNetworkGate]) -> None:
         self._link = link
         self._journal = Journal(link)
+        self._refusals = LocalRefusals(self._journal)
         self._claim: Claim | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(MAX_STREAMS)
@@ -96,6 +101,7 @@ class _Gate:
                 self._report()
                 if request.cell is not None:
                     self._journal.next_cell()
+                    self._refusals.next_cell()
                     while self._advice:
                         self._journal.note(self._advice.pop())
             case ChangeRule():
@@ -113,10 +119,17 @@ class _Gate:
         claim = Claim(request)
         values = [secret.value.decode(errors="replace") for secret in claim.secrets]
         reply = NetworkClaimed(claim.variables(), claim.for_guest(), values)
-        self._journal.kernel = request.id[:8]
+        self._journal.kernel, self._journal.rules = request.id[:8], claim.rules
         self._journal.mask = Mask(replacements(claim.secrets))
         if any(rule.target == "localhost" for rule in claim.rules.allowed):
-            self._advice.append(f"localhost is the sandbox itself. Its name for the host is {HOST_LOOPBACK}.")
+            rules = [
+                re.sub(r"(^| )localhost(?=$|[:/])", rf"\1{HOST_LOOPBACK}", str(each))
+                for each in claim.rules.allowed
+            ]
+            self._advice.append(
+                f"localhost is the sandbox itself. Its name for the host is {HOST_LOOPBACK}."
+                f" {remedy('allow_hosts', rules)}"
+            )
         self._claim = claim
         self._claimed.set()
         self._spawn(self._keep_reporting())
@@ -183,13 +196,8 @@ class _Gate:
         try:
             async with asyncio.timeout(REQUEST):
                 request = await wire.read_request(stream)
-            while isinstance(request, wire.Lookup | wire.Packet):
-                answer = (
-                    self._lookup(claim, request)
-                    if isinstance(request, wire.Lookup)
-                    else self._packet(request)
-                )
-                await wire.answer(stream, answer)
+            while isinstance(request, wire.Lookup | wire.Packet | wire.Refused):
+                await wire.answer(stream, self._answer(claim, request))
                 await asyncio.sleep(0)
                 request = await wire.read_request(stream)
             if isinstance(request, wire.Connect):
@@ -211,6 +219,12 @@ class _Gate:
             await self._changed.wait_for(lambda: claim.generation != request.generation)
         await wire.answer(stream, msgspec.to_builtins(claim.for_guest()))
 
+    def _answer(self, claim: Claim, request: wire.Lookup | wire.Packet | wire.Refused) -> dict[str, Any]:
+        if isinstance(request, wire.Refused):
+            self._refusals.explain(claim.rules, request.port)
+            return {}
+        return self._lookup(claim, request) if isinstance(request, wire.Lookup) else self._packet(request)
+
     def _lookup(self, claim: Claim, request: wire.Lookup) -> dict[str, Any]:
         try:
             host = _host(request.name)
@@ -225,7 +239,10 @@ class _Gate:
         return {"allowed": True, "ports": [(port, is_listening(port)) for port in ports]}
 
     def _packet(self, request: wire.Packet) -> dict[str, Any]:
-        protocol, denial = _PROTOCOLS.get(request.protocol, "ip"), Denied("only TCP leaves the sandbox")
+        protocol, denial = (
+            _PROTOCOLS.get(request.protocol, "ip"),
+            Denied("only TCP leaves the sandbox", advice=_NO_UDP),
+        )
         host, port = request.host[:253], request.port or None
         more = {"protocol": protocol, "sent": 0, "received": 0, "duration": 0, "error": str(denial)}
         self._journal.record("connect", host, port, "denied", DEFAULT, **more)
@@ -253,7 +270,8 @@ class _Gate:
             # A program that gave up on a stalled server looks like one that only finished sending.
             spare = next((each for each in self._connections if each.guest.ended), None)
             if spare is None:
-                raise Denied(f"{MAX_CONNECTIONS} connections are open, which is the limit", rule="limit")
+                why = f"{MAX_CONNECTIONS} connections are open, which is the limit"
+                raise Denied(why, rule="limit", advice="Close some, or have the program open fewer at once.")
             del self._connections[spare]
             spare.cut("the program had closed it, and its place was needed")
 

@@ -2,11 +2,14 @@
 
 import re
 import shlex
+from contextlib import suppress
 
+from ...errors import SandboxError
 from ...ipc.link import Link
+from ...policy.hosts import parse_rule
 from ...protocol.gates import Note, Record, ToNetworkGate
 from .mask import Mask
-from .rules import Denied
+from .rules import ADMINISTRATOR, Denied, Rules
 
 MAX_NOTES = 5  # In one cell.
 _MAX_TEXT = 1024  # Of a name or a path that the guest chose.
@@ -17,6 +20,7 @@ class Journal:
     def __init__(self, link: Link[ToNetworkGate]) -> None:
         self.kernel = "ID"
         self.mask = Mask({})
+        self.rules = Rules()
         self._link = link
         self._noted: set[str] = set()
 
@@ -36,12 +40,19 @@ class Journal:
 
     def blocked(self, what: str, denial: Denied) -> str:
         """Note a denial. Returns the note."""
-        text = f"Blocked {what}: {denial}."
-        if denial.remedy:
-            command = f"jupyter sandbox allow {self.kernel} {shlex.quote(denial.remedy)}"
-            text += f" To allow it, run on the host: {command}"
-        self.note(text)
+        advice = self.how_to_allow(denial.remedy) if denial.remedy else denial.advice
+        text = f"Blocked {what}: {denial}. {advice}".strip()
+        if not denial.quiet:
+            self.note(text)
         return self._clean(text)
+
+    def how_to_allow(self, rule: str) -> str:
+        """The command comes last, so that it can be copied with no full stop."""
+        with suppress(SandboxError):  # The rule may still hold a word for the reader to replace.
+            if not self.rules.may_allow(parse_rule(rule)):
+                return ADMINISTRATOR
+        command = f"jupyter sandbox allow {self.kernel} {shlex.quote(rule)}"
+        return f"Allow it in the Sandbox panel, or on the host (--save keeps it) run: {command}"
 
     def note(self, text: str) -> None:
         if text in self._noted or len(self._noted) > MAX_NOTES:

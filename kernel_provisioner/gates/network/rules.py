@@ -18,10 +18,17 @@ from ...policy.hosts import (
     plain_path,
     reserved_kind,
 )
+from . import presets
 from .pip_config import public_indexes
 from .pip_index import PipIndex
 
 DEFAULT = "default"  # The `rule` of a denial that no rule asked for.
+ADMINISTRATOR = "Only the administrator can allow it, in the ceiling of allow_hosts."
+UNCHECKED = (
+    "Other protocols need a rule in allow_hosts with the port and no method or path, for a host that is in"
+    " neither inspect_hosts nor a secret's hosts."
+)
+_BY_NAME = "Have the program connect to that host by its own name."
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
@@ -41,11 +48,22 @@ class Destination(NamedTuple):
 
 
 class Denied(Exception):
-    """Its text says why. ``remedy`` is a rule that would allow the attempt, if there is one."""
+    """Its text says why. ``remedy`` is a rule that would allow the attempt, if there is one.
 
-    def __init__(self, why: str, *, rule: str = DEFAULT, remedy: str | None = None) -> None:
+    ``advice`` is a sentence on what to do where no such rule helps. A ``quiet`` denial gets no note.
+    """
+
+    def __init__(
+        self,
+        why: str,
+        *,
+        rule: str = DEFAULT,
+        remedy: str | None = None,
+        advice: str = "",
+        quiet: bool = False,
+    ) -> None:
         super().__init__(why)
-        self.rule, self.remedy = rule, remedy
+        self.rule, self.remedy, self.advice, self.quiet = rule, remedy, advice, quiet
 
 
 class Rules:
@@ -56,19 +74,23 @@ class Rules:
         self.granted: list[HostRule] | None = None
         self._denied = [parse_rule(each, broad=True) for each in deny]
         self._inspected = [parse_rule(each, broad=True) for each in inspect]
+        self.ceiling: list[HostRule] | None = None  # The administrator's, for `allow_hosts`.
 
     def wants_pip(self, allowed: list[HostRule]) -> bool:
         return HostRule(PIP) in allowed and HostRule(PIP) not in self._denied
 
     def lookup(self, host: Host) -> str:
         self._refuse(rule for rule in self._denied if rule.has_host(host) and not rule.ports)
-        if rule := next((rule for rule in self.allowed if rule.opens(host)), None):
+        if rule := next((rule for rule in self._in_force() if rule.opens(host)), None):
             return str(rule)
         if self.pip and self.pip.has_host(host):
             return PIP
         remedy = f"{host}:PORT" if host == HOST_LOOPBACK else bracketed(host)
         is_index = any(host == each.host for each in public_indexes()[:1])
-        raise Denied("it is not in allow_hosts", remedy=PIP if is_index else remedy)
+        preset = PIP if is_index else presets.preset_for(host)
+        if preset and self.may_allow(HostRule(preset)):
+            remedy = preset
+        raise Denied("it is not in allow_hosts", remedy=remedy)
 
     def connect(self, to: Destination) -> str:
         self._refuse(self._denying(to))
@@ -104,30 +126,40 @@ class Rules:
         whole = [rule for rule in self.granted if not rule.narrowed and rule.has_port(to.port)]
         if not any(rule.opens(name) for rule in whole for name in names):
             what = f"the proxy {at}" if proxy else str(at)
-            raise Denied(f"{what} is {kind}, which needs the administrator's grant")
+            raise Denied(f"{what} is {kind}, which needs the administrator's grant", advice=ADMINISTRATOR)
 
     def request(self, to: Destination, at: Address | None, method: str, path: str, carries: str = "") -> str:
         """``carries`` names what the request has beyond its method and path, such as a GET's body."""
         plain = plain_path(path)
         for rule in self._denying(to, at):
             if _denies(rule, method, plain) or (carries and _denies(rule, None, plain)):
-                raise Denied("deny_hosts forbids it", rule=str(rule))
+                raise _forbidden(rule)
         allowing = self.allowing(to)
         for rule in allowing:
             if not rule.narrowed or (not carries and rule.has_request(method, plain)):
                 return str(rule)
-        names = [str(rule) for rule in allowing]
+            if (
+                isinstance(rule, presets.PresetRule)
+                and not carries
+                and method == "POST"
+                and rule.has_post(path)
+            ):
+                return str(rule)
+        names = [
+            f"{rule} (downloads)" if isinstance(rule, presets.PresetRule) else str(rule) for rule in allowing
+        ]
         if self.pip and self.pip.serves(*to):
             if not carries and self.pip.allows(*to, method, path):
                 return PIP
             names.append(f"{PIP} (downloads)")
         why = f"only {' and '.join(names[:3]) or 'other hosts'} is allowed"
-        raise Denied(f"it carries {carries}, and {why}" if carries else why, remedy=to.remedy)
+        quiet = any(presets.is_telemetry(rule, path) for rule in allowing)
+        raise Denied(f"it carries {carries}, and {why}" if carries else why, remedy=to.remedy, quiet=quiet)
 
     def name(self, to: Destination, named: Host) -> None:
         """Judge the name that a connection asks its server for: TLS's SNI, or HTTP's Host."""
         if isinstance(to.host, str) and not same_server(to.host, named):
-            raise Denied(f"it asks that server for another host, {named}")
+            raise Denied(f"it asks that server for another host, {named}", advice=_BY_NAME)
         self._refuse(self._denying(Destination(named, to.port)))
         if named != to.host and not isinstance(to.host, str) and self._denying(Destination(named, to.port)):
             raise Denied(f"deny_hosts narrows {named}, so it must be reached by that name")
@@ -149,10 +181,16 @@ class Rules:
         return sorted(port for port in ports if not self._denying(Destination(host, port)))
 
     def may_inspect(self) -> bool:
-        return bool(self.pip or self._inspected or any(rule.narrowed for rule in self.allowed + self._denied))
+        narrowed = any(rule.narrowed for rule in self._in_force() + self._denied)
+        return bool(self.pip or self._inspected or narrowed)
+
+    def may_allow(self, rule: HostRule) -> bool:
+        """Whether ``allow`` would take this rule."""
+        denied = any(_on_every_port(denying).covers(rule) for denying in self._denied)
+        return not denied and (self.ceiling is None or any(each.covers(rule) for each in self.ceiling))
 
     def allowing(self, to: Destination) -> list[HostRule]:
-        return [rule for rule in self.allowed if rule.opens(to.host) and rule.has_port(to.port)]
+        return [rule for rule in self._in_force() if rule.opens(to.host) and rule.has_port(to.port)]
 
     def with_rule(self, rule: HostRule) -> list[HostRule]:
         """What `allowed` would be after ``allow``."""
@@ -165,7 +203,10 @@ class Rules:
         """What `allowed` would be after ``revoke``. It never seems to succeed while the host stays open."""
         wide = _on_every_port(rule)
         kept = [each for each in self.allowed if not wide.covers(each)]
-        others = [str(each) for each in kept if any(_overlap(alias, each) for alias in _aliases(wide))]
+        aliases = _aliases(wide)
+        others = [
+            str(each) for each in self._expanded(kept) if any(_overlap(alias, each) for alias in aliases)
+        ]
         if self.pip and HostRule(PIP) in kept and any(_touches(rule, Destination(*to)) for to in self.pip):
             others.append(PIP)
         if others:
@@ -174,6 +215,16 @@ class Rules:
             listed = ", ".join(map(str, kept)) or "nothing"
             raise SandboxError(f"Cannot revoke {rule}: it is not allowed. This kernel allows {listed}.")
         return kept
+
+    def _in_force(self) -> list[HostRule]:
+        return self._expanded(self.allowed)
+
+    def _expanded(self, rules: list[HostRule]) -> list[HostRule]:
+        """``rules``, and the hosts of those presets among them that ``deny_hosts`` has not turned off."""
+        return [
+            *rules,
+            *(each for rule in rules if rule not in self._denied for each in presets.rules_of(rule)),
+        ]
 
     def _denying(self, to: Destination, at: Address | None = None) -> list[HostRule]:
         places = [to] if at is None else [to, Destination(at, to.port)]
@@ -185,7 +236,14 @@ class Rules:
     def _refuse(denying: Iterable[HostRule]) -> None:
         for rule in denying:
             if not rule.narrowed:
-                raise Denied("deny_hosts forbids it", rule=str(rule))
+                raise _forbidden(rule)
+
+
+def _forbidden(rule: HostRule) -> Denied:
+    advice = (
+        f'To allow it, take "{rule}" out of deny_hosts. `jupyter sandbox policy` names the file that has it.'
+    )
+    return Denied("deny_hosts forbids it", rule=str(rule), advice=advice)
 
 
 def same_server(host: Host, named: Host) -> bool:

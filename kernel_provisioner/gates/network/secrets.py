@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...errors import SandboxError
-from ...policy import Policy
+from ...policy import remedy
 from ...policy.hosts import HostRule, parse_rule, plain_path
+from ...protocol.gates import ClaimNetwork
+from . import dotenv
 from .mask import spellings
 from .rules import Destination
 from .shares import shared_folder
@@ -59,19 +62,24 @@ def replacements(secrets: Iterable[Secret]) -> dict[bytes, bytes]:
     return found
 
 
-def load(policy: Policy, environ: Mapping[str, str], shared: Iterable[str]) -> list[Secret]:
-    """Read the policy's secrets. ``shared`` are the folders that the guest can read."""
-    secrets = []
+def load(claim: ClaimNetwork, environ: Mapping[str, str]) -> list[Secret]:
+    """Read the policy's secrets."""
+    policy, secrets = claim.policy, []
     for name, entry in policy.secrets.items():
         if "env" in entry:
             source, value = f"the variable {entry['env']}", os.fsencode(environ.get(entry["env"], ""))
+        elif "file" in entry:
+            source, value = entry["file"], _read_file(name, entry, environ, claim.shared)
         else:
-            source, value = entry["file"], _read_file(name, entry["file"], environ, shared)
+            source, value = dotenv.read(name, entry["dotenv"], claim)
         value = value.removeprefix(b"\xef\xbb\xbf").strip()
+        if not value and entry.get("optional"):
+            continue
         if not value:
+            missing = "is missing or empty" if "dotenv" in entry else "is unset or empty where Jupyter runs"
             raise SandboxError(
-                f"The secret {name} has no value: {source} is unset or empty where Jupyter runs."
-                " Set it, or take the secret out of the policy."
+                f"The secret {name} has no value: {source} {missing}. Set it, or make it optional."
+                f" {remedy('secrets', policy.secrets | {name: entry | {'optional': True}})}"
             )
         if len(value) not in _LENGTHS or re.search(rb"[\x00-\x1f\x7f]", value):
             raise SandboxError(
@@ -93,14 +101,20 @@ def load(policy: Policy, environ: Mapping[str, str], shared: Iterable[str]) -> l
     return secrets
 
 
-def _read_file(name: str, source: str, environ: Mapping[str, str], shared: Iterable[str]) -> bytes:
+def _read_file(
+    name: str, entry: Mapping[str, Any], environ: Mapping[str, str], shared: Iterable[str]
+) -> bytes:
+    source, optional = entry["file"], entry.get("optional")
     path = Path(environ["HOME"], source[2:]) if source.startswith("~/") else Path(source)
     if folder := shared_folder(path, shared):
         raise SandboxError(
-            f"The secret {name} is in {path}, inside {folder}, which the sandbox can read. Move it out."
+            f"The secret {name} is in {path}, inside {folder}, which the sandbox can read. Move it out,"
+            ' or write it as a line of the project\'s .env and use dotenv = ".env" in place of `file`.'
         )
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return file.read(2 * _LENGTHS[-1]) or b""
     except OSError as error:
+        if optional and isinstance(error, FileNotFoundError):
+            return b""
         raise SandboxError(f"The secret {name} cannot be read from {path}: {error.strerror}.") from None

@@ -4,6 +4,8 @@
     May this name be resolved? The answer is a line, ``{"allowed", "ports": [[port, listening]]}``.
 ``{"op": "packet", "protocol", "host", "port"}``
     The guest refused a packet that is not TCP. Answered with a line. More requests may follow these two.
+``{"op": "refused", "port"}``
+    Nothing listens on that port of the guest's own loopback, and a program tried it. Answered likewise.
 ``{"op": "watch", "generation"}``
     That configuration is in force. Answered with a line when there is another.
 ``{"op": "connect", "host", "port"}``
@@ -39,6 +41,10 @@ class Packet(msgspec.Struct, tag_field="op", tag="packet"):
     port: _Short
 
 
+class Refused(msgspec.Struct, tag_field="op", tag="refused"):
+    port: _Short
+
+
 class Watch(msgspec.Struct, tag_field="op", tag="watch"):
     generation: int
 
@@ -48,7 +54,7 @@ class Connect(msgspec.Struct, tag_field="op", tag="connect"):
     port: _Short
 
 
-Request = Lookup | Packet | Watch | Connect
+Request = Lookup | Packet | Refused | Watch | Connect
 _DECODER = msgspec.json.Decoder(Request)
 
 

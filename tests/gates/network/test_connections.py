@@ -33,7 +33,8 @@ def test_with_no_rules_nothing_is_resolved_or_dialled(start_gate, serve):
     ]
     assert gate.notes()[0] == (
         f"Blocked {API}: it is not in allow_hosts."
-        f" To allow it, run on the host: jupyter sandbox allow abcd1234 {API}"
+        " Allow it in the Sandbox panel, or on the host (--save keeps it) run:"
+        f" jupyter sandbox allow abcd1234 {API}"
     )
 
 

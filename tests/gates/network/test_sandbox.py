@@ -91,6 +91,24 @@ def test_a_denied_attempt_fails_with_a_note_and_a_record(box, servers):
     ]
 
 
+def test_a_refusal_at_localhost_names_the_host_s_own_name(box, servers):
+    def notes(code):
+        """The agent sees a refusal beside the program, so the cell waits for a lookup that follows it."""
+        wait = "for _ in range(2): socket.gethostbyname('host.internal')"
+        return box.run(f"{code}\n{wait}").stderr
+
+    port = servers["echo"].port
+    note = notes("socket.socket().connect_ex(('localhost', 5432))")
+    assert "connect to host.internal:5432" in note and f"allow {box.id[:8]} host.internal:5432" in note
+    assert f"connect to host.internal:{port}" in notes(f"os.system('curl -s localhost:{port}')")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        own = unused.getsockname()[1]
+    assert notes(f"socket.socket().connect_ex(('localhost', {own}))") == ""
+    serving = "with socket.create_server(('', 5432)): socket.create_connection(('localhost', 5432)).close()"
+    assert notes(serving) == ""
+
+
 CLIENTS = """
 import urllib.request, aiohttp, httpx, requests
 headers = {"Authorization": "Bearer " + os.environ["KEY"]}
