@@ -5,7 +5,9 @@ import io
 import json
 import os
 import subprocess
+import sys
 import tarfile
+from importlib import import_module
 
 import pytest
 
@@ -16,6 +18,8 @@ from kernel_provisioner.policy.hosts import PRESETS, parse_rule
 from tests.kernels import Kernel, manager_for
 
 from .servers import Proxy, Site
+
+zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def judge(rules, request, carries=""):
@@ -193,8 +197,9 @@ def test_micromamba_installs(box, services):
     }
     data = archive("w:bz2", {"info/index.json": json.dumps(index), "info/files": "answer\n", "answer": "42"})
     record = index | {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    listing = zstd.compress(json.dumps({"packages": {"tiny-1-0.tar.bz2": record}}).encode())
     services.pages |= {
-        "/conda-forge/noarch/repodata.json": as_json({"packages": {"tiny-1-0.tar.bz2": record}}),
+        "/conda-forge/noarch/repodata.json.zst": lambda request: request.reply(listing),
         "/conda-forge/noarch/tiny-1-0.tar.bz2": lambda request: request.reply(data),
     }
     result = shell(box, "micromamba create -y --no-rc -p /tmp/c -c conda-forge tiny && cat c/answer")
