@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from typing import Any
 
 from jupyter_client.connect import KernelConnectionInfo
@@ -13,6 +14,7 @@ from traitlets.config import LoggingConfigurable
 from .client.endpoints import PORT_NAMES, Endpoints
 from .client.launch import describe, working_folder
 from .client.lease import Lease
+from .client.stand_in import StandIn
 from .errors import SandboxError
 from .policy import SETTINGS
 
@@ -25,6 +27,12 @@ _Settings: Any = type(
     (LoggingConfigurable,),
     {name: AnyTrait(None, help=each.help).tag(config=True) for name, each in SETTINGS.items()},
 )
+
+
+def _is_a_servers(manager: Any) -> bool:
+    """Whether a Jupyter server manages the kernel. If that module is not loaded, none can."""
+    module = sys.modules.get("jupyter_server.services.kernels.kernelmanager")
+    return module is not None and isinstance(manager.parent, module.MappingKernelManager)
 
 
 class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc]
@@ -43,6 +51,8 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         self._lease: Lease | None = None
         self._endpoints: Endpoints | None = None
         self._launched = self._leaving = False
+        #: It is set while the kernel has no sandbox because its last restart failed.
+        self.stand_in: StandIn | None = None
 
     @property
     def has_process(self) -> bool:
@@ -56,6 +66,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         """Start the sandbox. Nobody calls ``cleanup`` after a failed first start, so that leaves nothing."""
         manager: Any = self.parent
         restarting = self._lease is not None
+        self._stop_stand_in()
         environ = {**os.environ, **kwargs["env"]}
         try:
             state, order, claim = await asyncio.to_thread(
@@ -78,7 +89,11 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 manager.cleanup_connection_file()
                 manager.cleanup_ipc_files()
                 await self.cleanup()
-            raise
+                raise
+            if not _is_a_servers(manager):
+                raise
+            self.log.error("Kernel %s has no sandbox after its restart. %s", self.kernel_id, error)
+            self.stand_in = StandIn(self._bind(manager), manager.session, str(error))
         self._launched, self._leaving = True, False
         info: KernelConnectionInfo = manager.get_connection_info()
         self.connection_info = info
@@ -106,17 +121,23 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
     async def poll(self) -> int | None:
         if self._lease is None or not self._launched:
             return 0
+        if self.stand_in:
+            return None if self.stand_in.is_alive else 0
         return await self._lease.poll(_EXIT_PATIENCE if self._leaving else 0)
 
     async def wait(self) -> int | None:
         status: int | None = 0
+        while self.stand_in and self.stand_in.is_alive:
+            await asyncio.sleep(_EXIT_PATIENCE / 10)
         while self._lease and self._launched and (status := await self._lease.poll(_EXIT_PATIENCE)) is None:
             pass
         self._launched = False
         return status
 
     async def send_signal(self, signum: int) -> None:
-        if self._lease:
+        if self.stand_in and signum != signal.SIGINT:
+            self.stand_in.stop()
+        elif self._lease and not self.stand_in:
             self._lease.signal(signum)
 
     async def kill(self, restart: bool = False) -> None:
@@ -132,10 +153,16 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
 
     async def cleanup(self, restart: bool = False) -> None:
         """May be called twice."""
+        self._stop_stand_in()
         if not restart:
             self._launched = False
             self._close_lease()
             self._close_endpoints()
+
+    def _stop_stand_in(self) -> None:
+        if self.stand_in:
+            self.stand_in.stop()
+            self.stand_in = None
 
     def _close_lease(self) -> None:
         if self._lease:

@@ -19,6 +19,7 @@ class Endpoints:
         """A port of 0 is chosen here."""
         self.listeners: list[socket.socket] = []
         self.ports: dict[str, int] = {}
+        self._transport, self._ip = transport, ip
         try:
             for name in PORT_NAMES:
                 bind = _bind_tcp if transport == "tcp" else _bind_ipc
@@ -28,6 +29,10 @@ class Endpoints:
         except OSError as error:
             self.close()
             raise SandboxError(f"The kernel cannot listen at {transport}://{ip}: {error}.") from error
+
+    def url(self, name: str) -> str:
+        """A listener's address, as ZeroMQ writes it."""
+        return f"{self._transport}://{self._ip}{':' if self._transport == 'tcp' else '-'}{self.ports[name]}"
 
     def close(self) -> None:
         while self.listeners:

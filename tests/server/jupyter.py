@@ -42,11 +42,11 @@ class Server:
             *(f"--ServerApp.authorizer_class={__name__}.HeaderAuthorizer", *arguments),
         ]
         with self.log.open("w") as log:
-            self._process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         try:
-            eventually(lambda: "is running at" in self.log.read_text() or self._process.poll() is not None)
-            assert self._process.poll() is None, self.log.read_text()
-            written = self._runtime / f"jpserver-{self._process.pid}.json"
+            eventually(lambda: "is running at" in self.log.read_text() or self.process.poll() is not None)
+            assert self.process.poll() is None, self.log.read_text()
+            written = self._runtime / f"jpserver-{self.process.pid}.json"
             eventually(lambda: written.exists() and written.read_text().endswith("}"))
             self.url = json.loads(written.read_text())["url"]
             eventually(self._listens)  # It says that it runs a moment before it does.
@@ -59,11 +59,11 @@ class Server:
             return probe.connect_ex(("127.0.0.1", urlsplit(self.url).port)) == 0
 
     def stop(self):
-        self._process.terminate()
+        self.process.terminate()
         try:
-            self._process.wait(PATIENCE)
+            self.process.wait(PATIENCE)
         finally:
-            self._process.kill()
+            self.process.kill()
 
     def call(self, method, path, *, token=True, headers=(), **options):
         """``path`` is below the extension's prefix or, from a slash, below the base URL."""
