@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..client import service
@@ -12,7 +12,7 @@ from ..client.state import state_home
 from ..errors import Code, SandboxError
 from ..ipc import addresses, sockets, wardens
 from ..ipc.link import Link, LinkClosed
-from ..policy.hosts import parse_rule
+from ..policy.hosts import HOST_LOOPBACK, parse_rule
 from ..protocol import control
 from ..protocol.base import Failed
 from ..protocol.launch import Stop
@@ -40,10 +40,18 @@ class RunningSandbox:
 
     def allow(self, host: str) -> list[str]:
         """Returns the rules that are now in force, as ``revoke`` does."""
-        return wardens.call(self.address, control.Allow(str(parse_rule(host)))).allow_hosts
+        rule = parse_rule(host)
+        if str(rule.target).rpartition(".")[2] == "localhost":
+            raise SandboxError(
+                f"In a sandbox, localhost is the sandbox itself. To reach this machine, allow "
+                f"{replace(rule, target=HOST_LOOPBACK)}{'' if rule.ports else ' with its port'}, and use the "
+                f"name {HOST_LOOPBACK} in your code."
+            )
+        return wardens.call(self.address, control.Allow(str(rule))).allow_hosts
 
-    def revoke(self, host: str) -> list[str]:
-        return wardens.call(self.address, control.Revoke(str(parse_rule(host)))).allow_hosts
+    def revoke(self, host: str, exact: bool = False) -> list[str]:
+        """Close the host on every port or, with ``exact``, remove only the rule that is written so."""
+        return wardens.call(self.address, control.Revoke(str(parse_rule(host)), exact)).allow_hosts
 
     def forward(self, port: int) -> control.Forwarded:
         """Open a guest's port to this process's user."""

@@ -76,6 +76,7 @@ class Allow(Request[AllowedHosts], frozen=True):
 
 class Revoke(Request[AllowedHosts], frozen=True):
     host: str
+    exact: bool = False  # Remove only the rule that is written so, and leave the host's others.
 
 
 class Extend(Request[Done], frozen=True):

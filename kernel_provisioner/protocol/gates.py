@@ -151,6 +151,7 @@ class AllowedHosts(Done, frozen=True):
 class ChangeRule(Request[AllowedHosts], frozen=True):
     action: Literal["allow", "revoke"]
     host: str
+    exact: bool = False  # As in ``control.Revoke``.
 
 
 ToFilesGate = (

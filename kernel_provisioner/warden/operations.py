@@ -50,7 +50,9 @@ class Operations:
                 context.feed(Stopped(Ending.lost("killed", "Someone stopped this sandbox.", orderly=True)))
             case control.Allow(host) | control.Revoke(host):
                 change = ChangeRule(
-                    "allow" if isinstance(request, control.Allow) else "revoke", str(parse_rule(host))
+                    "allow" if isinstance(request, control.Allow) else "revoke",
+                    str(parse_rule(host)),
+                    isinstance(request, control.Revoke) and request.exact,
                 )
                 await context.sandbox.change_rule(context.claim, change)
                 context.carried.rules.append(change)

@@ -141,6 +141,8 @@ class _Gate:
             raise SandboxError("The network gate is not claimed yet.")
         if request.action == "allow":
             claim.set_allowed(claim.rules.with_rule(parse_rule(request.host)))
+        elif request.exact and (rule := parse_rule(request.host, broad=True)) in claim.rules.allowed:
+            claim.set_allowed([each for each in claim.rules.allowed if each != rule])
         else:
             claim.set_allowed(claim.rules.without_rule(parse_rule(request.host, broad=True)))
         for connection in self._connections:
@@ -230,6 +232,10 @@ class _Gate:
             host = _host(request.name)
             rule = claim.rules.lookup(host)
         except Denied as denial:
+            if request.name == HOST_LOOPBACK and denial.rule == DEFAULT:
+                # No query leaves for this name. Blocking the connection instead tells which port is wanted.
+                self._journal.record("lookup", HOST_LOOPBACK, None, "allowed", DEFAULT)
+                return {"allowed": True, "ports": []}
             self._journal.record("lookup", request.name, None, "denied", denial.rule, error=str(denial))
             if not request.name.endswith(".arpa"):  # Programs try reverse lookups and do without them.
                 self._journal.blocked(request.name[:253], denial)
