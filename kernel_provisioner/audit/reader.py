@@ -35,7 +35,7 @@ class Filter:
             (not self.types or record["type"] in self.types)
             and (self.cell is None or record["cell"] == self.cell)
             and (self.verdict is None or record.get("verdict") == self.verdict)
-            and (not self.text or self.text.lower() in _searchable(record).lower())
+            and (not self.text or self.text.lower() in searchable(record).lower())
         )
 
     def marks(self) -> list[bytes]:
@@ -47,7 +47,7 @@ class Filter:
         return [mark.lower().encode() for mark in marks]
 
 
-def _searchable(record: Record) -> str:
+def searchable(record: Record) -> str:
     values = (value for key, value in record.items() if key not in COMMON_KEYS)
     return "\n".join(" ".join(map(_text, v)) if isinstance(v, list) else _text(v) for v in values)
 

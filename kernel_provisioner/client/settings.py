@@ -27,9 +27,13 @@ def add_allowed_host(rule: str) -> Path:
     return policy.add_allowed_host(rule, from_service=_from_service())
 
 
+def ceilings() -> Mapping[str, Any]:
+    return read_admin(places.ADMIN_FILE, places.home_of(os.environ), _from_service())[1]
+
+
 def temporary_parent() -> str | None:
     """Where a temporary project must go, if the administrator keeps projects within some folders."""
-    allowed = read_admin(places.ADMIN_FILE, places.home_of(os.environ), _from_service())[1].get("project", ())
+    allowed = ceilings().get("project", ())
     if any(map(places.real(gettempdir()).is_relative_to, allowed)):
         return None
     return next((each for each in allowed if os.access(each, os.W_OK)), None)

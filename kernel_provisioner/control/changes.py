@@ -1,8 +1,10 @@
 """What a kernel changed in the project, and taking that back with a record in the audit log."""
 
+import re
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Literal
 
 from .. import undo
 from ..audit import AuditLog, Filter, LogReader, log_path
@@ -66,6 +68,14 @@ def take_back(
     if result.restored:
         log(f"{len(result.restored)} taken back, {len(result.left)} left")
     return result
+
+
+def logged_undo(detail: str) -> int | Literal["redo"] | None:
+    """Read the ``detail`` that ``take_back`` logs: the cell that it went back before. None if it stopped."""
+    found = re.match(
+        r"to before (?:the last undo|cell ([0-9]{1,15}))(?:, forced)?: [0-9]+ taken back", detail
+    )
+    return found and (int(found[1]) if found[1] else "redo")
 
 
 def _log(state: Path, kernel_id: str, detail: str) -> None:

@@ -42,10 +42,16 @@ class KernelStatus(Route):
                 return {"kind": "unknown"}
             if not isinstance(provisioner, SandboxProvisioner):
                 return {"kind": "plain"}
+            if stand_in := provisioner.stand_in:
+                failure = {"id": stand_in.id, "message": stand_in.message}
+                return {"kind": "stopped", "reason": None, "failure": failure}
         status = await in_thread(lambda: _status(kernel_id))
+        has_log = await in_thread(lambda: log_path(state_home(), kernel_id).exists())
         if status and status.state != "ended":
-            return {"kind": "running", "status": status.to_json()}
-        if ours or await in_thread(lambda: log_path(state_home(), kernel_id).exists()):
+            return {"kind": "running", "status": status.to_json()} | (
+                {} if has_log else {"log_removed": True}
+            )
+        if ours or has_log:
             return {"kind": "stopped", "reason": status and status.reason}
         return {"kind": "unknown"}
 
@@ -69,10 +75,11 @@ class Allow(Route):
 class Revoke(Route):
     class Body(Struct, forbid_unknown_fields=True):
         host: _Rule
+        exact: bool = False
 
     async def act(self, *path: str) -> Answer:
         body = self.body(self.Body)
-        return {"allow_hosts": await in_thread(lambda: sandboxes.get(path[0]).revoke(body.host))}
+        return {"allow_hosts": await in_thread(lambda: sandboxes.get(path[0]).revoke(body.host, body.exact))}
 
 
 class Extend(Route):

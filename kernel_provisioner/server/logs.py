@@ -15,9 +15,12 @@ from tornado.iostream import StreamClosedError
 
 from .. import audit
 from ..audit import Filter, LogReader
+from ..client.settings import ceilings
 from ..client.state import state_home
+from . import offers, renames
 from .outline import PAGE, Outline, is_row
 from .route import ID, Answer, Count, Ordinal, Refusal, Route, Routes, in_thread
+from .search import Words
 
 _MAX_LOGS = 500  # The newest are listed.
 _STRIDE = 20_000  # Records read for one answer. The client asks again for more.
@@ -40,7 +43,7 @@ class Search(Struct):
     text: Annotated[str, Meta(max_length=500)] = ""
 
     def where(self, cell: int | None = None) -> Filter:
-        return Filter((self.type,) if self.type else (), cell, self.verdict, self.text)
+        return Words((self.type,) if self.type else (), cell, self.verdict, self.text)
 
 
 class _Follower:
@@ -63,7 +66,12 @@ class _Follower:
                 outline.add(record)
                 read += 1
             more = read == _STRIDE and outline.seq > before
-            return {"groups": outline.since(seq), "seq": outline.seq, "more": more}
+            return {
+                "groups": outline.since(seq),
+                "seq": outline.seq,
+                "more": more,
+                "can_redo": outline.can_redo,
+            }
 
 
 _follower = lru_cache(_KEPT_OUTLINES)(_Follower)
@@ -94,13 +102,23 @@ def _clipped(record: audit.Record, room: int) -> dict[str, Any]:
     return fields | {"clipped": True} if cut else fields
 
 
+def _row(record: audit.Record, rule: str | None) -> dict[str, Any]:
+    row = _clipped(record, _ROW_ROOM)
+    row.pop("allow_rule", None)  # A log that was tampered with offers nothing of its own.
+    return row | {"allow_rule": rule} if rule else row
+
+
 class Logs(Route):
     async def look(self, *path: str) -> Answer:
         return await in_thread(self._list)
 
     def _list(self) -> Answer:
         newest = deque(audit.summaries(state_home()), _MAX_LOGS + 1)
-        logs = [log | {"contents_path": self._served(log["notebook"])} for log in reversed(newest)]
+        logs = list(reversed(newest))
+        for log in logs:
+            if isinstance(log["notebook"], str):
+                log["notebook"] = renames.present_name(log["notebook"], str(log["started"]))
+            log["contents_path"] = self._served(log["notebook"])
         return {"logs": logs[:_MAX_LOGS], "more": len(logs) > _MAX_LOGS}
 
     def _served(self, notebook: object) -> str | None:
@@ -126,7 +144,9 @@ class Rows(Route):
 
         def read() -> Answer:
             rows = filter(is_row, reader_for(path[0]).records(query.after, query.where(query.cell)))
-            return {"rows": [_clipped(each, _ROW_ROOM) for each in islice(rows, query.limit)]}
+            page = list(islice(rows, query.limit))
+            bounds = ceilings() if any(map(offers.is_unlisted, page)) else {}
+            return {"rows": [_row(each, offers.rule_for(each, bounds)) for each in page]}
 
         return await in_thread(read)
 

@@ -1,15 +1,18 @@
 """A log summed up by group, so that a browser can show any part of it without holding it all. No I/O."""
 
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ..audit import Filter, Record
+from ..control.changes import logged_undo
 
 #: Rows in a page. A group notes where each of its pages starts.
 PAGE = 100
 _TITLE = 200  # Characters of a cell's code.
 _MAX_NAMES = 200_000  # Files told apart in one group. Past that, a file may count more than once.
+_EVENTS = ("start", "end")
 _OPEN_GROUPS = 16  # Groups that remember their files. Only cells that run at once can still gain any.
 
 
@@ -31,6 +34,8 @@ class Group:
     start: int | None = None  # The record that has the cell's code.
     title: str = ""
     cell_id: str | None = None
+    checksum: int | None = None  # Of its code, by which a cell that has no lasting id is found.
+    undone: bool = False
     outcome: str | None = None
     duration: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
@@ -51,7 +56,15 @@ class Outline:
         self._cells: dict[int, Group] = {}
         self._between: Group | None = None
         self._matched: dict[int, Group] = {}  # By first record. The one that changed last comes last.
+        self._changed: dict[int, int] = {}  # By first record: the record at which it last changed.
         self._files: dict[int, set[int]] = {}
+        self._undone: frozenset[int] = frozenset()  # The cells whose changes are taken back.
+        self._undone_before: dict[int, frozenset[int]] = {}  # Those that were, as each cell began.
+        self._undos: list[tuple[frozenset[int], int]] = []  # For each: those that were, and the next cell.
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._undos)
 
     def add(self, record: Record) -> None:
         group = self._group_of(record)
@@ -61,6 +74,7 @@ class Outline:
             self._count(group, record)
         elif record.get("event") == "start":
             group.start, group.title = record["seq"], str(record.get("code", "")).strip()[:_TITLE]
+            group.checksum = zlib.adler32(str(record.get("code", "")).encode(errors="replace"))
             group.cell_id = _typed(record.get("cell_id"), str)
         elif record.get("event") == "end":
             group.outcome = _typed(record.get("outcome"), str)
@@ -69,28 +83,49 @@ class Outline:
             if group.rows % PAGE == 0:
                 group.pages.append(record["seq"])
             group.rows += 1
-        if self._matched.pop(group.first, None) or matches:
-            self._matched[group.first] = group
+        self._touch(group, matches)
+        if record["type"] == "policy" and record.get("action") == "undo":
+            self._take_back(logged_undo(str(record.get("detail"))))
 
     def since(self, seq: int) -> list[dict[str, Any]]:
         """Each matching group that has changed after record ``seq``. Whole, so a repeat is harmless."""
         changed = []
         for group in reversed(self._matched.values()):
-            if group.last <= seq:
+            if self._changed[group.first] <= seq:
                 break
             changed.append(group.to_json())
         return changed[::-1]
 
+    def _touch(self, group: Group, matches: bool = False) -> None:
+        if self._matched.pop(group.first, None) or matches:
+            self._matched[group.first], self._changed[group.first] = group, self.seq
+
+    def _take_back(self, target: int | Literal["redo"] | None) -> None:
+        """The project is again as it was at some moment, so the cells since then count as undone too."""
+        if target is None or (target == "redo" and not self._undos):
+            return
+        if target == "redo":
+            then, since = self._undos.pop()
+        else:
+            self._undos.append((self._undone, max(self._cells, default=0) + 1))
+            then, since = self._undone_before.get(target, self._undone), target
+        before, self._undone = self._undone, then | {cell for cell in self._cells if cell >= since}
+        for cell in sorted(before ^ self._undone):
+            self._cells[cell].undone = cell in self._undone
+            self._touch(self._cells[cell])
+
     def _group_of(self, record: Record) -> Group:
         cell = record["cell"]
         group = self._between if cell is None else self._cells.get(cell)
-        if group is None:
+        # A sandbox's start or end opens a group, so that its heading has the time of that event.
+        if group is None or (cell is None and record["type"] == "sandbox" and record.get("event") in _EVENTS):
             group = Group(record["seq"], cell, record["time"][:40])
             self._files[group.first] = set()
             if len(self._files) > _OPEN_GROUPS:
                 del self._files[next(iter(self._files))]
         if cell is not None:
             self._cells[cell] = group
+            self._undone_before.setdefault(cell, self._undone)
         self._between = group if cell is None else None
         return group
 
@@ -110,7 +145,7 @@ class Outline:
             group.counts["connections"] += 1
         elif kind in _COUNTED:
             group.counts[_COUNTED[kind]] += 1
-        elif kind == "sandbox" and record.get("event") in ("start", "end"):
+        elif kind == "sandbox" and record.get("event") in _EVENTS:
             group.title = str(record["event"])
 
 

@@ -1,13 +1,14 @@
 /** What a person can do to a kernel. Each action asks for any confirmation and shows its own errors. */
 
-import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import { HTMLSelect } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import { TimeLimit, Problem, ResponseError, UndoTarget } from './api';
+import { AuditRecord, Group, TimeLimit, Problem, ResponseError, UndoTarget } from './api';
+import type { AppActions } from './app-actions';
 import { counted, duration, inert, messageOf } from './format';
 import type { KernelModel } from './kernel-model';
+import { AllowForm } from './views/allow-form';
 import { ChangeList } from './views/changes';
 
 const TIME_LIMITS: Record<TimeLimit, string> = {
@@ -56,45 +57,49 @@ function Problems({ problems, total }: { problems: Problem[]; total: number }): 
   );
 }
 
-export async function allow(kernel: KernelModel, proposed = ''): Promise<void> {
+/** If the host is refused, the dialog comes back with the reason and the same text. */
+export async function allow(kernel: KernelModel, proposed = '', refusal?: string): Promise<void> {
   let host = proposed;
   const always = Dialog.okButton({ label: 'Always Allow', className: 'jp-Sandbox-secondary' });
   const { button } = await showDialog({
     title: 'Allow a Host',
     body: (
-      <div className="jp-Sandbox-dialog">
-        <p>
-          Code in the sandbox can send anything that it can read, your project included, to an allowed host.
-        </p>
-        <input
-          className="jp-mod-styled"
-          aria-label="Host"
-          placeholder="example.org, *.example.org, db.example.org:5432 or @pip"
-          defaultValue={proposed}
-          spellCheck={false}
-          autoFocus
-          onChange={event => (host = event.target.value)}
-        />
-        <p className="jp-Sandbox-quiet">
-          “Always” also adds it to your sandbox.toml, for every later kernel.
-        </p>
-      </div>
+      <AllowForm name={kernel.name} proposed={proposed} refusal={refusal} onChange={text => (host = text)} />
     ),
     buttons: [Dialog.cancelButton(), always, Dialog.okButton({ label: 'Allow for This Kernel' })],
     focusNodeSelector: 'input',
   });
-  if (button.accept && host.trim()) {
-    await attempt(kernel, 'Cannot Allow That Host', async () => {
-      const answer = await kernel.api.allow(kernel.id, host.trim(), button.label === always.label);
-      if (answer.saved_in) {
-        Notification.success(`Saved in ${inert(answer.saved_in)}`, NOTIFICATION);
-      }
-    });
+  if (!button.accept || !host.trim()) {
+    return;
   }
+  try {
+    const answer = await kernel.api.allow(kernel.id, host.trim(), button.label === always.label);
+    if (answer.saved_in) {
+      Notification.success(`Saved in ${inert(answer.saved_in)}`, NOTIFICATION);
+    }
+  } catch (error) {
+    await allow(kernel, host, messageOf(error));
+  }
+  void kernel.refresh();
 }
 
-export function revoke(kernel: KernelModel, host: string): Promise<void> {
-  return attempt(kernel, 'Cannot Revoke That Host', () => kernel.api.revoke(kernel.id, host));
+/** A name is blocked when it is looked up, before any port is known. The cell's code may give the port. */
+export async function allowBlocked(kernel: KernelModel, record: AuditRecord, group: Group): Promise<void> {
+  const rule = record.allow_rule ?? '';
+  const start = record.op === 'lookup' && rule === record.host ? group.start : null;
+  const code = start && (await kernel.api.record(kernel.id, start).catch(() => null))?.code;
+  const addresses = [...String(code).matchAll(/(?<![\w.-])([\w.-]+):(\d{1,5})\b/g)];
+  const port = addresses.find(([, host]) => host?.toLowerCase() === rule)?.[2];
+  return allow(kernel, port && !['80', '443'].includes(port) ? `${rule}:${port}` : rule);
+}
+
+export async function revoke(kernel: KernelModel, host: string): Promise<void> {
+  if (!kernel.revoking.has(host)) {
+    kernel.revoking.add(host);
+    await attempt(kernel, 'Cannot Revoke That Host', () => kernel.api.revoke(kernel.id, host));
+    await kernel.refresh(); // Until then the rule is still on display.
+    kernel.revoking.delete(host);
+  }
 }
 
 export async function extend(kernel: KernelModel, setting: TimeLimit): Promise<void> {
@@ -103,7 +108,9 @@ export async function extend(kernel: KernelModel, setting: TimeLimit): Promise<v
     title: 'Give More Time',
     body: (
       <label className="jp-Sandbox-dialog">
-        <p>Add to the time left for {TIME_LIMITS[setting]}:</p>
+        <p>
+          Add to the time left for {TIME_LIMITS[setting]} of <strong>{kernel.name}</strong>:
+        </p>
         <HTMLSelect defaultValue={seconds} onChange={event => (seconds = Number(event.target.value))}>
           {EXTRA_SECONDS.map(each => (
             <option key={each} value={each}>
@@ -120,10 +127,14 @@ export async function extend(kernel: KernelModel, setting: TimeLimit): Promise<v
   }
 }
 
-export async function stop(kernel: KernelModel, services: JupyterFrontEnd['serviceManager']): Promise<void> {
-  const text =
-    'All that runs in it ends at once, and its variables are lost. The project and the audit log stay.';
-  if (await confirm('Stop the Sandbox?', <p>{text}</p>, 'Stop')) {
+export async function stop(kernel: KernelModel, { services }: AppActions): Promise<void> {
+  const body = (
+    <p>
+      All that runs in the sandbox of <strong>{kernel.name}</strong> ends at once, and its variables are lost.
+      The project and the audit log stay.
+    </p>
+  );
+  if (await confirm('Stop the Sandbox?', body, 'Stop')) {
     await attempt(kernel, 'Cannot Stop the Sandbox', async () => {
       await kernel.api.stop(kernel.id);
       // Without a shutdown, Jupyter would treat the stop as a crash and restart the kernel.
@@ -156,26 +167,32 @@ export async function verify(kernel: KernelModel): Promise<void> {
       ))}
       {verdict?.head && (
         <p className="jp-Sandbox-quiet">
-          KernelModel <code>{kernel.id}</code>, last hash <code>{inert(verdict.head)}</code>
+          {kernel.name}, kernel <code>{kernel.id}</code>, last hash <code>{inert(verdict.head)}</code>
         </p>
       )}
     </>,
   );
 }
 
-export async function reviewChanges(kernel: KernelModel, cell: number): Promise<void> {
-  if (await confirm(`Changes by Cell ${cell}`, <ChangeList kernel={kernel} cell={cell} />, 'Undo')) {
-    await undo(kernel, { cell });
+export async function reviewChanges(kernel: KernelModel, cell: number, app: AppActions): Promise<void> {
+  if (
+    await confirm(
+      `Changes by Cell ${cell} of ${kernel.name}`,
+      <ChangeList kernel={kernel} cell={cell} />,
+      'Undo',
+    )
+  ) {
+    await undo(kernel, { cell }, app);
   }
 }
 
-export function undo(kernel: KernelModel, target: UndoTarget, force = false): Promise<void> {
+export function undo(kernel: KernelModel, target: UndoTarget, app: AppActions, force = false): Promise<void> {
   const redo = 'redo' in target;
   const word = redo ? 'Redo' : 'Undo';
   return attempt(kernel, `Cannot ${word}`, async () => {
     let result;
     try {
-      result = await kernel.api.undo(kernel.id, target, force);
+      result = await app.changingFiles(() => kernel.api.undo(kernel.id, target, force));
     } catch (error) {
       if (!(error instanceof ResponseError) || !error.answer.conflicts) {
         throw error;
@@ -187,7 +204,7 @@ export function undo(kernel: KernelModel, target: UndoTarget, force = false): Pr
           <p>If you go ahead, what is overwritten is kept in the undo store.</p>
         </>
       );
-      return (await confirm(`${word} Anyway?`, body, `${word} Anyway`)) && undo(kernel, target, true);
+      return (await confirm(`${word} Anyway?`, body, `${word} Anyway`)) && undo(kernel, target, app, true);
     }
     const done = `${redo ? 'Brought' : 'Took'} back ${counted(result.restored, 'change')}.`;
     if (result.left_total || result.warnings.length) {
@@ -203,7 +220,7 @@ export function undo(kernel: KernelModel, target: UndoTarget, force = false): Pr
       );
       await showMessage(`The ${word} Is Not Complete`, body);
     } else if (result.restored) {
-      const again = { label: 'Redo', callback: () => void undo(kernel, { redo: true }) };
+      const again = { label: 'Redo', callback: () => void undo(kernel, { redo: true }, app) };
       Notification.success(done, { ...NOTIFICATION, actions: redo ? [] : [again] });
     } else {
       Notification.info('There was nothing to take back.', NOTIFICATION);

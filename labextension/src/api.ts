@@ -16,15 +16,23 @@ export interface Status {
   disk: number;
   disk_limit: number | null;
   time_left: number | null;
+  /** Whether so little of the lifetime is left that the person should be told. */
+  expiring: boolean;
   task_left: number | null;
   cell_left: number | null;
   allow_hosts: string[];
   weaker: string[];
 }
 
+/** Why the kernel's last restart could not start a sandbox. Each attempt has its own `id`. */
+export interface Failure {
+  id: string;
+  message: string;
+}
+
 export type KernelState =
-  | { kind: 'running'; status: Status }
-  | { kind: 'stopped'; reason: string | null }
+  | { kind: 'running'; status: Status; log_removed?: true }
+  | { kind: 'stopped'; reason: string | null; failure?: Failure }
   | { kind: 'remote'; gateway: string; listed_as_sandboxed: boolean }
   | { kind: 'plain' }
   | { kind: 'unknown' };
@@ -36,6 +44,8 @@ export interface AuditRecord {
   type: string;
   cell: number | null;
   source: string;
+  /** In a row that was blocked: the rule that would let it through, if the policy can take one. */
+  allow_rule?: string;
   [field: string]: unknown;
 }
 
@@ -56,6 +66,10 @@ export interface Group {
   time: string;
   title: string;
   cell_id: string | null;
+  /** The Adler-32 of the cell's code. */
+  checksum: number | null;
+  /** Whether an undo has taken back the cell's changes to the project. */
+  undone: boolean;
   outcome: string | null;
   duration: number | null;
   counts: Counts;
@@ -156,8 +170,9 @@ export class Api {
     return this.post(['kernels', id, 'allow'], { host, always });
   }
 
+  /** Removes that one rule, and leaves the host's others. */
   revoke(id: string, host: string): Promise<unknown> {
-    return this.post(['kernels', id, 'revoke'], { host });
+    return this.post(['kernels', id, 'revoke'], { host, exact: true });
   }
 
   extend(id: string, setting: TimeLimit, seconds: number): Promise<unknown> {
@@ -169,14 +184,14 @@ export class Api {
   }
 
   logs(): Promise<{ logs: Log[]; more: boolean }> {
-    return this.get(['logs']);
+    return this.poll(['logs']);
   }
 
   groups(
     id: string,
     filter: Filter,
     after: number,
-  ): Promise<{ groups: Group[]; seq: number; more: boolean }> {
+  ): Promise<{ groups: Group[]; seq: number; more: boolean; can_redo: boolean }> {
     return this.poll(['logs', id, 'groups'], { ...filter, after });
   }
 

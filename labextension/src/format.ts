@@ -47,6 +47,10 @@ export function duration(seconds: number): string {
   return `${Math.floor(large)} ${names[0]}` + (small >= 1 ? ` ${Math.floor(small)} ${names[1]}` : '');
 }
 
+export function timeLeft(seconds: number): string {
+  return seconds > 0 ? `${duration(Math.max(1, Math.round(seconds)))} left` : 'None left';
+}
+
 export function timeOfDay(time: string): string {
   return new Date(time).toLocaleTimeString(undefined, { hourCycle: 'h23' });
 }

@@ -2,7 +2,7 @@
 
 import { Signal } from '@lumino/signaling';
 
-import { Api, KernelState, ResponseError, Status, Verdict } from './api';
+import { Api, Failure, KernelState, ResponseError, Status, Verdict } from './api';
 import { messageOf } from './format';
 import { LogCache } from './log-cache';
 
@@ -26,6 +26,8 @@ export class KernelModel {
   verifyError: string | null = null;
   verifying = false;
   refreshed = 0;
+  /** The rules whose removal has been asked for and not yet answered. */
+  readonly revoking = new Set<string>();
 
   private running: Promise<void> | null = null;
   private again = false;
@@ -34,8 +36,27 @@ export class KernelModel {
   constructor(
     readonly api: Api,
     readonly id: string,
+    private readonly nameNow: () => string,
   ) {
     this.cache = new LogCache(api, id, {}, () => this.changed.emit());
+  }
+
+  /** The name of the kernel's notebook or console, as text that is safe to show. */
+  get name(): string {
+    return this.nameNow();
+  }
+
+  get failure(): Failure | null {
+    return (this.state?.kind === 'stopped' && this.state.failure) || null;
+  }
+
+  /** Whether the kernel has no sandbox, and gets none until a person restarts it. */
+  get needsRestart(): boolean {
+    return this.state?.kind === 'stopped' && (this.state.reason === 'lifetime' || this.failure !== null);
+  }
+
+  get logRemoved(): boolean {
+    return this.state?.kind === 'running' && Boolean(this.state.log_removed);
   }
 
   get status(): Status | null {
@@ -86,7 +107,8 @@ export class KernelModel {
     const stale =
       seq !== this.cache.seq || live !== (this.status !== null) || !this.verdict || age > VERDICT_MAX_AGE;
     const read = this.cache.loaded || this.cache.error;
-    if (this.hasLog && read && stale && age > Math.max(VERIFY_PAUSE, took / VERIFY_SHARE)) {
+    const contradicted = this.logRemoved && this.verdict?.status === 'intact';
+    if (contradicted || (this.hasLog && read && stale && age > Math.max(VERIFY_PAUSE, took / VERIFY_SHARE))) {
       void this.verify();
     }
   }

@@ -24,6 +24,11 @@ export function summaryOf(kernel: KernelModel): Summary {
   switch (state?.kind) {
     case 'running': {
       const { isolation } = state.status;
+      if (state.log_removed) {
+        const text =
+          'This kernel’s audit log was removed, so its sandbox ends when it next does something. Start a new kernel.';
+        return { tone: 'warning', icon: hollowShieldIcon, label: 'Audit log removed', text };
+      }
       if (isolation === 'container') {
         const text =
           'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';
@@ -48,11 +53,15 @@ export function summaryOf(kernel: KernelModel): Summary {
         : { ...exposed, text: `${where}, which does not list it as sandboxed.` };
     }
     case 'stopped':
+      if (state.failure) {
+        const text = inert(state.failure.message, '\n');
+        return { tone: 'warning', icon: hollowShieldIcon, label: 'Sandbox cannot start', text };
+      }
       return state.reason === 'lifetime'
         ? {
             ...neutral,
             label: 'Sandbox expired',
-            text: 'It reached its lifetime. Restart the kernel to go on.',
+            text: 'This sandbox reached its lifetime. Restart the kernel to go on.',
           }
         : { ...neutral, label: 'Sandbox stopped', text: 'No sandbox is running for this kernel.' };
     default:

@@ -19,6 +19,8 @@ export class LogCache {
   /** Whether the end of the log has been reached at least once. */
   loaded = false;
   error: string | null = null;
+  /** Whether the log has an undo that has not been taken back. */
+  canRedo = false;
 
   private readonly byFirst = new Map<number, Group>();
   private readonly pages = new Map<number, AuditRecord[]>();
@@ -52,6 +54,7 @@ export class LogCache {
           this.take(answer.groups, answer.seq);
         }
         more = answer.more || cut;
+        this.canRedo = answer.can_redo;
         this.loaded ||= !more;
         this.error = null;
         this.changed();
@@ -118,6 +121,7 @@ export class LogCache {
   private forget(): void {
     this.groups = [];
     this.seq = 0;
+    this.canRedo = false;
     [this.byFirst, this.runs, this.pages, this.asked].forEach(each => each.clear());
   }
 }

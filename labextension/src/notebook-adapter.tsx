@@ -1,22 +1,22 @@
-/** What the extension adds to one notebook: the toolbar's indicator, and the marks under its cells. */
+/** What the extension adds to a notebook, beyond what a console gets: the marks under its cells. */
 
 import type { Cell } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
-import { ReactWidget, UseSignal } from '@jupyterlab/ui-components';
-import { Signal } from '@lumino/signaling';
+import { ReactWidget } from '@jupyterlab/ui-components';
 import type { PanelLayout } from '@lumino/widgets';
 import React from 'react';
 
 import type { Api, Group } from './api';
+import { checksumOf, earlierIds } from './cell-runs';
 import { hollowShieldIcon } from './icons';
-import { KernelModel } from './kernel-model';
-import { summaryOf } from './kernel-summary';
 import { countLabels } from './record-labels';
+import { SessionAdapter } from './session-adapter';
 import { CountList } from './views/components';
 
-/** Milliseconds between refreshes of a visible notebook's kernel when no kernel message prompts one. */
-const BUSY_INTERVAL = 1_500;
-const IDLE_INTERVAL = 10_000;
+const FIRST_MINOR_WITH_IDS = 5;
+
+/** What is needed to find the cell of a run. */
+export type CellKey = Pick<Group, 'cell_id' | 'checksum'>;
 
 class Mark extends ReactWidget {
   constructor(
@@ -31,108 +31,72 @@ class Mark extends ReactWidget {
     return (
       <button title="Show what this cell did" onClick={() => this.reveal(this.group)}>
         <hollowShieldIcon.react tag="span" className="jp-Sandbox-icon" />
-        <CountList counts={this.group.counts} />
+        <CountList group={this.group} />
       </button>
     );
   }
 }
 
-export class NotebookAdapter {
-  readonly changed = new Signal<this, void>(this);
-  /** The notebook's kernel or, once that is shut down, its last one. */
-  kernel: KernelModel | null = null;
-
+export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   private readonly marks = new WeakMap<Cell, Mark>();
   private marked: Group[] | undefined;
+  /** For a notebook that saves no ids: the id that each cell had in the log before it was opened here. */
+  private earlier: Map<string, string> | null = null;
 
-  constructor(
-    readonly panel: NotebookPanel,
-    private readonly api: Api,
-    private readonly reveal: (group?: Group) => void,
-  ) {
-    const { sessionContext, content } = panel;
-    sessionContext.kernelChanged.connect(this.follow, this);
-    sessionContext.statusChanged.connect(this.follow, this);
-    sessionContext.connectionStatusChanged.connect(this.follow, this);
+  constructor(panel: NotebookPanel, api: Api, reveal: (group?: Group) => void) {
+    super(panel, api, reveal);
+    this.changed.connect(() => this.marked !== this.kernel?.cache.groups && this.mark());
     // A cell that is moved or pasted gets a new widget.
-    content.model?.cells.changed.connect(() => requestAnimationFrame(() => this.mark()), this);
-    panel.disposed.connect(() => {
-      this.kernel?.cache.close();
-      Signal.clearData(this);
-    });
-    this.follow();
+    panel.model?.cells.changed.connect(() => requestAnimationFrame(() => this.mark()), this);
+    // Reloading the file from disk gives such a notebook's cells new ids too.
+    panel.context.fileChanged.connect(() => {
+      const known = panel.content.widgets.some(cell => this.runOf(cell));
+      this.earlier = known ? this.earlier : null;
+      this.mark();
+    }, this);
   }
 
-  get connected(): boolean {
-    return Boolean(this.panel.sessionContext.session?.kernel);
+  /** The latest run of a cell on the notebook's kernel. */
+  runOf(cell: Cell | null): Group | undefined {
+    const [id, runs] = [cell?.model.id ?? '', this.kernel?.cache.runs];
+    return runs?.get(id) ?? runs?.get(this.earlier?.get(id) ?? '');
   }
 
-  tick(): void {
-    const pace = this.kernel?.status?.state === 'idle' ? IDLE_INTERVAL : BUSY_INTERVAL;
-    if (this.kernel && this.connected && this.panel.isVisible && Date.now() - this.kernel.refreshed > pace) {
-      void this.kernel.refresh();
-    }
-  }
-
-  indicator(): ReactWidget {
-    const widget = ReactWidget.create(
-      <UseSignal signal={this.changed}>{() => this.renderIndicator()}</UseSignal>,
-    );
-    widget.addClass('jp-Sandbox-indicator');
-    return widget;
-  }
-
-  /** Select and show the cell with Jupyter's id `cellId`. Returns false if there is no such cell. */
-  goTo(cellId: string): boolean {
+  /** Select and show the cell of a run. Returns false if there is no such cell. */
+  goTo({ cell_id: id, checksum }: CellKey): boolean {
     const { content } = this.panel;
-    const index = content.widgets.findIndex(cell => cell.model.id === cellId);
-    if (index >= 0) {
+    const tests = [
+      (cell: Cell) => cell.model.id === id || this.earlier?.get(cell.model.id) === id,
+      (cell: Cell) => (!id || !this.savesIds) && checksumOf(cell.model) === checksum,
+    ];
+    const index = tests.map(test => content.widgets.findIndex(test)).find(each => each >= 0);
+    if (index !== undefined) {
       content.deselectAll();
       content.activeCellIndex = index;
       void content.scrollToItem(index).catch(() => undefined); // Another scroll may overtake it.
     }
-    return index >= 0;
+    return index !== undefined;
   }
 
-  private renderIndicator(): React.JSX.Element | null {
-    if (!this.kernel || !this.connected) {
-      return null;
-    }
-    const { tone, icon, label, text } = summaryOf(this.kernel);
-    return (
-      <button data-tone={tone} title={text} onClick={() => this.reveal()}>
-        <icon.react tag="span" className="jp-Sandbox-icon" />
-        {label}
-      </button>
-    );
-  }
-
-  /** A kernel's message only prompts a request to the server. Its content is untrusted and never shown. */
-  private follow(): void {
-    const id = this.panel.sessionContext.session?.kernel?.id;
-    if (id && id !== this.kernel?.id) {
-      this.kernel?.changed.disconnect(this.update, this);
-      this.kernel?.cache.close();
-      this.kernel = new KernelModel(this.api, id);
-      this.kernel.changed.connect(this.update, this);
-    }
-    void this.kernel?.refresh();
-    this.update();
-  }
-
-  private update(): void {
-    if (this.marked !== this.kernel?.cache.groups) {
-      this.marked = this.kernel?.cache.groups;
-      this.mark();
-    }
-    this.changed.emit();
+  private get savesIds(): boolean {
+    return (this.panel.model?.nbformatMinor ?? FIRST_MINOR_WITH_IDS) >= FIRST_MINOR_WITH_IDS;
   }
 
   private mark(): void {
-    for (const cell of this.panel.isDisposed ? [] : this.panel.content.widgets) {
-      const group = this.kernel?.cache.runs.get(cell.model.id);
+    if (this.panel.isDisposed) {
+      return;
+    }
+    const { widgets } = this.panel.content;
+    const cache = this.kernel?.cache;
+    this.marked = cache?.groups;
+    if (!this.earlier && cache?.loaded && this.panel.context.isReady && !this.savesIds) {
+      const cells = widgets.map(cell => cell.model);
+      this.earlier = earlierIds(cells, cache.runs);
+    }
+    for (const cell of widgets) {
+      const group = this.runOf(cell);
       const mark = this.marks.get(cell);
-      if (!group || !countLabels(group.counts).length) {
+      if (!group || !countLabels(group).length) {
         mark?.dispose();
         this.marks.delete(cell);
       } else if (!mark) {

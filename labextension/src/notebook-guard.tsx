@@ -9,17 +9,16 @@
 import { Dialog, Notification, SessionContext, showDialog } from '@jupyterlab/apputils';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { Kernel } from '@jupyterlab/services';
-import { ReactWidget } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import { confirm, showMessage } from './actions';
 import { Api, ResponseError } from './api';
 import { dateAndTime, inert, messageOf } from './format';
+import { Banner } from './views/notice';
 
 const PROVISIONER = 'sandbox-provisioner';
 const RISK =
   'A kernel that is not sandboxed gives its code, and the modules in its folder, your files, credentials and network.';
-const BANNER_HEIGHT = 30;
 
 /** A kernel to start by its kernelspec's name, or a running one to join by its id. */
 type Choice = Partial<Kernel.IModel>;
@@ -28,7 +27,7 @@ export class NotebookGuard {
   /** Why the notebook is not to be trusted, as a sentence. It is null if the notebook has no mark. */
   reason: string | null = null;
 
-  private banner: ReactWidget | null = null;
+  private readonly banner: Banner;
   /** Whether the person has agreed to run this version of the notebook outside a sandbox. */
   private accepted = false;
   private saving = false;
@@ -39,6 +38,7 @@ export class NotebookGuard {
     private readonly api: Api,
   ) {
     const { sessionContext: session, context } = panel;
+    this.banner = new Banner(panel.contentHeader);
     const [start, change] = [session.startKernel.bind(session), session.changeKernel.bind(session)];
 
     session.startKernel = async () => {
@@ -178,20 +178,12 @@ export class NotebookGuard {
   }
 
   private showBanner(reason: string | null): void {
-    this.banner?.dispose();
-    this.banner = null;
-    if (reason && !this.panel.isDisposed) {
-      this.banner = ReactWidget.create(
-        <p role="alert" data-tone="exposed" title={`${reason} ${RISK}`}>
-          <span className="jp-Sandbox-fill">{reason} This kernel is not sandboxed.</span>
-          <button className="jp-Sandbox-link" onClick={() => void this.clear()}>
-            Clear the mark…
-          </button>
-        </p>,
-      );
-      this.banner.addClass('jp-Sandbox-banner');
-      this.banner.node.style.minHeight = `${BANNER_HEIGHT}px`; // The header is as high as its widgets ask.
-      this.panel.contentHeader.addWidget(this.banner);
-    }
+    const notice = {
+      text: `${reason} This kernel is not sandboxed.`,
+      title: `${reason} ${RISK}`,
+      label: 'Clear the mark…',
+      act: () => this.clear(),
+    };
+    this.banner.show(reason ? notice : null);
   }
 }

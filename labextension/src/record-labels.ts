@@ -1,7 +1,7 @@
 /** Short labels for records and groups. All guest text in them has been escaped with `inert`. */
 
-import type { AuditRecord, Counts, Group } from './api';
-import { counted, duration, inert, isolationName, size } from './format';
+import type { AuditRecord, Group, Log } from './api';
+import { baseName, counted, duration, inert, isolationName, size } from './format';
 
 export type Tone = 'plain' | 'quiet' | 'warning' | 'denied';
 
@@ -91,6 +91,7 @@ function describe(record: AuditRecord): Partial<Line> {
   }
 }
 
+/** The server's search knows these words too, in `server/search.py`. */
 export function lineOf(record: AuditRecord): Line {
   const line: Line = {
     verb: joinInert(record.type),
@@ -102,28 +103,10 @@ export function lineOf(record: AuditRecord): Line {
   return record.verdict === 'denied' ? { ...line, note: 'blocked', tone: 'denied' } : line;
 }
 
-/**
- * The rule that would let a blocked attempt through. The guest chose the name, so nothing but one plain
- * host is ever proposed: no wildcard, range or preset of its choosing.
- */
-export function ruleFor(record: AuditRecord): string | null {
-  const { host, port } = record;
-  if (record.type !== 'net' || record.verdict !== 'denied' || record.rule !== 'default' || record.protocol) {
-    return null;
-  }
-  if (typeof host !== 'string' || !/^([a-z0-9_-]+(\.[a-z0-9_-]+)*|[0-9a-f:]+)$/i.test(host)) {
-    return null;
-  }
-  if (host.split('.')[0] === 'pypi') {
-    return '@pip'; // The preset allows only downloads, whereas a rule for the host would allow uploads too.
-  }
-  return destination({ ...record, port: port === 80 || port === 443 ? null : port });
-}
-
 /** Gives a label for each count above zero, such as "3 files" or "1 blocked". */
-export function countLabels(counts: Counts): { text: string; tone: Tone }[] {
+export function countLabels({ counts, undone }: Group): { text: string; tone: Tone }[] {
   const kinds: [number | undefined, Tone, string, string?][] = [
-    [counts.files, 'plain', 'file'],
+    undone ? [counts.files, 'quiet', 'file undone', 'files undone'] : [counts.files, 'plain', 'file'],
     [counts.commands, 'plain', 'command'],
     [counts.connections, 'plain', 'connection'],
     [counts.blocked, 'denied', 'blocked', 'blocked'],
@@ -133,6 +116,10 @@ export function countLabels(counts: Counts): { text: string; tone: Tone }[] {
   return kinds.flatMap(([count, tone, one, many]) =>
     count ? [{ text: counted(count, one, many), tone }] : [],
   );
+}
+
+export function nameOf(log: Log): string {
+  return inert(baseName(String(log.notebook ?? log.project ?? log.id)));
 }
 
 export function headingOf(group: Group): string {

@@ -68,8 +68,8 @@ def test_from_the_launcher_to_allowing_a_host_and_undoing_a_delete(lab, page, po
     host = f"host.internal:{port}"
     fetch = f"import urllib.request; urllib.request.urlopen('http://{host}').status"
     expect(run(notebook, fetch).locator(".jp-Sandbox-mark")).to_contain_text("blocked")
-    panel.button("Blocked. Allow host.internal").first.click()
-    panel.dialog.get_by_role("textbox").fill(host)
+    panel.button(f"Blocked. Allow {host}").first.click()
+    expect(panel.dialog.get_by_role("textbox")).to_have_value(host)
     panel.answer("Always Allow")
     expect(panel.fact("Hosts")).to_have_text(host)
     expect(run(notebook, fetch).locator(".jp-Cell-outputArea")).to_contain_text("204")

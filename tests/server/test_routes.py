@@ -173,6 +173,20 @@ def test_allow_revoke_and_extend(server, running):
     assert (idle.status_code, idle.json()) == (409, {"message": "No cell is running."})
 
 
+def test_one_rule_of_a_host_is_revoked_alone_and_localhost_is_explained(server, running):
+    kernel, rules = f"kernels/{running[0]}", {"db.test", "db.test:5432", "db.test:6379"}
+    for rule in rules:
+        server.post(f"{kernel}/allow", host=rule)
+    assert rules - set(server.post(f"{kernel}/revoke", host="db.test", exact=True)["allow_hosts"]) == {
+        "db.test"
+    }
+    assert not rules & set(server.post(f"{kernel}/revoke", host="db.test")["allow_hosts"])
+
+    refusal = server.call("POST", f"{kernel}/allow", json={"host": "localhost:51789", "always": True})
+    assert refusal.status_code == 409 and "allow host.internal:51789," in refusal.json()["message"]
+    assert "localhost" not in server.policy.read_text()
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [

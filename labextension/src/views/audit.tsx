@@ -1,7 +1,7 @@
 /** The audit log's part of the panel: its badge, its filter, the list and the selection's details. */
 
-import { checkIcon, downloadIcon, HTMLSelect, searchIcon } from '@jupyterlab/ui-components';
-import React, { useEffect, useState } from 'react';
+import { checkIcon, downloadIcon, HTMLSelect, redoIcon, searchIcon } from '@jupyterlab/ui-components';
+import React, { useEffect, useRef, useState } from 'react';
 
 import * as actions from '../actions';
 import type { Filter } from '../api';
@@ -56,9 +56,16 @@ function Badge({ kernel }: { kernel: KernelModel }): React.JSX.Element {
 function Search({ model }: { model: PanelModel }): React.JSX.Element {
   const { filter } = model;
   const [text, setText] = useState(filter.text ?? '');
-  useEffect(() => setText(filter.text ?? ''), [filter]);
+  // The box follows only a filter that was set elsewhere. Its own comes back late, when more has been typed.
+  const own = useRef(filter);
+  const apply = (next: Filter) => model.setFilter((own.current = next));
   useEffect(() => {
-    const changed = () => text !== (model.filter.text ?? '') && model.setFilter({ ...model.filter, text });
+    if (model.filter !== own.current) {
+      setText(model.filter.text ?? '');
+    }
+  }, [filter]);
+  useEffect(() => {
+    const changed = () => text !== (model.filter.text ?? '') && apply({ ...model.filter, text });
     const timer = setTimeout(changed, TYPING_PAUSE);
     return () => clearTimeout(timer);
   }, [text]);
@@ -83,7 +90,7 @@ function Search({ model }: { model: PanelModel }): React.JSX.Element {
         aria-label="Kind of record"
         value={kind?.[0]}
         options={Object.keys(KINDS)}
-        onChange={event => model.setFilter({ ...KINDS[event.target.value], text })}
+        onChange={event => apply({ ...KINDS[event.target.value], text })}
       />
     </div>
   );
@@ -97,6 +104,13 @@ export function Audit(props: { model: PanelModel; kernel: KernelModel; app: AppA
     <section className="jp-Sandbox-audit" aria-label="Audit log">
       <div className="jp-Sandbox-bar">
         <h2 className="jp-Sandbox-fill">Audit log</h2>
+        {kernel.cache.canRedo && (
+          <IconButton
+            icon={redoIcon}
+            label="Redo the file changes that were undone"
+            onClick={() => actions.undo(kernel, { redo: true }, app)}
+          />
+        )}
         <Badge kernel={kernel} />
         <IconButton
           icon={downloadIcon}
@@ -106,7 +120,9 @@ export function Audit(props: { model: PanelModel; kernel: KernelModel; app: AppA
       </div>
       <Search model={model} />
       {kernel.verdict?.status === 'tampered' && <Alert tone="denied">{inert(kernel.verdict.text)}</Alert>}
-      {cache.error && cache.error !== kernel.error && <Alert tone="denied">{cache.error}</Alert>}
+      {cache.error && cache.error !== kernel.error && !kernel.logRemoved && (
+        <Alert tone="denied">{cache.error}</Alert>
+      )}
       {!cache.loaded && !cache.error && (
         <Placeholder>Reading the log…{cache.seq > 0 && ` ${cache.seq.toLocaleString()} records`}</Placeholder>
       )}

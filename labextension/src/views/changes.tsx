@@ -1,6 +1,6 @@
 /** A cell's changes to the project, as a diff. */
 
-import React, { useState } from 'react';
+import React, { useEffect, useRef, useState } from 'react';
 
 import type { Change, Entry } from '../api';
 import { counted, inert } from '../format';
@@ -67,12 +67,22 @@ function Page(props: {
     kernel.api.changes(kernel.id, cell, only, offset),
   );
   const [more, setMore] = useState(false);
+  // The link that asked for this page has gone, so the focus goes on from the page's start.
+  const start = useRef<HTMLDivElement>(null);
+  useEffect(() => start.current?.focus(), [Boolean(answer)]);
+  const anchor = offset > 0 && <div ref={start} tabIndex={-1} />;
   if (!answer) {
-    return error ? <Alert tone="denied">{error}</Alert> : <Placeholder>Comparing…</Placeholder>;
+    return (
+      <>
+        {anchor}
+        {error ? <Alert tone="denied">{error}</Alert> : <Placeholder>Comparing…</Placeholder>}
+      </>
+    );
   }
   const next = offset + answer.changes.length;
   return (
     <>
+      {anchor}
       {offset === 0 &&
         answer.gaps.map(gap => (
           <Alert tone="warning" key={gap}>

@@ -3,7 +3,7 @@
 import type { LabIcon } from '@jupyterlab/ui-components';
 import React, { useEffect, useState } from 'react';
 
-import type { Counts } from '../api';
+import type { Group } from '../api';
 import { messageOf } from '../format';
 import { countLabels } from '../record-labels';
 
@@ -17,17 +17,18 @@ export function IconButton(props: {
       className="jp-Sandbox-iconButton"
       title={props.label}
       aria-label={props.label}
-      onClick={props.onClick}
+      // By the second click of a double click, another button may have moved under the pointer.
+      onClick={event => event.detail > 1 || props.onClick()}
     >
       <props.icon.react tag="span" className="jp-Sandbox-icon" />
     </button>
   );
 }
 
-export function CountList({ counts }: { counts: Counts }): React.JSX.Element {
+export function CountList({ group }: { group: Group }): React.JSX.Element {
   return (
     <span className="jp-Sandbox-counts">
-      {countLabels(counts).map(({ text, tone }, index) => (
+      {countLabels(group).map(({ text, tone }, index) => (
         <React.Fragment key={index}>
           {index > 0 && ', '}
           <span data-tone={tone}>{text}</span>

@@ -13,7 +13,7 @@ import type { LogCache } from '../log-cache';
 import type { PanelModel } from '../panel-model';
 import { headingOf } from '../record-labels';
 import { Alert, IconButton, useRequest } from './components';
-import { offerFor } from './record-tree';
+import { canGoTo, offerFor } from './record-tree';
 
 const UNLISTED = new Set([
   'v',
@@ -27,6 +27,7 @@ const UNLISTED = new Set([
   'hash',
   'code',
   'clipped',
+  'allow_rule',
 ]);
 
 function Fields({ record }: { record: AuditRecord }): React.JSX.Element {
@@ -54,7 +55,7 @@ export function Details(props: {
 }): React.JSX.Element {
   const { item, model, kernel, cache, app } = props;
   const { group } = item;
-  const { cell, cell_id: cellId } = group;
+  const { cell } = group;
   const row = item.row < 0 ? undefined : cache.row(group, item.row);
   const seq = item.row < 0 ? (group.start ?? group.first) : row?.seq;
   // A row is fetched again only if the server shortened it for the list.
@@ -62,7 +63,6 @@ export function Details(props: {
     seq === undefined || (row && !row.clipped) ? row : kernel.api.record(kernel.id, seq),
   );
   const record = answer ?? row;
-  const rule = offerFor(kernel, row);
   const button = (label: string, act: () => unknown) => (
     <button className="jp-Sandbox-link" onClick={act}>
       {label}
@@ -76,13 +76,11 @@ export function Details(props: {
         <IconButton icon={closeIcon} label="Close the details" onClick={() => model.select(null)} />
       </div>
       <div className="jp-Sandbox-links">
-        {rule && button('Allow…', () => actions.allow(kernel, rule))}
+        {row && offerFor(kernel, row) && button('Allow…', () => actions.allowBlocked(kernel, row, group))}
         {cell !== null &&
           group.counts.files &&
-          button('Review or undo changes…', () => actions.reviewChanges(kernel, cell))}
-        {cellId &&
-          (!model.picked || model.picked.log.contents_path) &&
-          button('Go to cell', () => app.goTo(cellId))}
+          button('Review or undo changes…', () => actions.reviewChanges(kernel, cell, app))}
+        {canGoTo(model, group) && button('Go to cell', () => app.goTo(group))}
       </div>
       <div className="jp-Sandbox-fields" tabIndex={0}>
         {error && <Alert tone="denied">{error}</Alert>}

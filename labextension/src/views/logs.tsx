@@ -3,10 +3,10 @@
 import { searchIcon } from '@jupyterlab/ui-components';
 import React, { useState } from 'react';
 
-import type { Log } from '../api';
-import { baseName, counted, inert, dateAndTime } from '../format';
+import { counted, inert, dateAndTime } from '../format';
 import type { PanelModel } from '../panel-model';
-import { Placeholder, useRequest } from './components';
+import { nameOf } from '../record-labels';
+import { Placeholder } from './components';
 
 const STATES = {
   live: ['running', 'safe'],
@@ -15,12 +15,8 @@ const STATES = {
   damaged: ['damaged', 'denied'],
 } as const;
 
-export function nameOf(log: Log): string {
-  return inert(baseName(String(log.notebook ?? log.project ?? log.id)));
-}
-
 export function LogList({ model }: { model: PanelModel }): React.JSX.Element {
-  const { answer, error } = useRequest('logs', () => model.api.logs());
+  const { answer, error } = model.logs;
   const [text, setText] = useState('');
   if (!answer?.logs.length) {
     return answer ? (

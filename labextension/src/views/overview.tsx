@@ -5,7 +5,7 @@ import React from 'react';
 
 import * as actions from '../actions';
 import type { TimeLimit, Status } from '../api';
-import { duration, inert, isolationName, size } from '../format';
+import { inert, isolationName, size, timeLeft } from '../format';
 import type { KernelModel } from '../kernel-model';
 import { summaryOf } from '../kernel-summary';
 import { Alert, IconButton } from './components';
@@ -49,7 +49,7 @@ function Facts({ kernel, status }: { kernel: KernelModel; status: Status }): Rea
   const timer = (name: string, setting: TimeLimit, left: number | null, what: string) => (
     <Fact name={name}>
       <span className="jp-Sandbox-fill" data-tone={left !== null && left < NEARLY_OVER ? 'warning' : 'plain'}>
-        {left === null ? 'No limit' : `${duration(Math.max(1, Math.round(left)))} left`}
+        {left === null ? 'No limit' : timeLeft(left)}
       </span>
       {left !== null && (
         <IconButton
@@ -117,7 +117,9 @@ function Facts({ kernel, status }: { kernel: KernelModel; status: Status }): Rea
   );
 }
 
-export function Overview({ kernel }: { kernel: KernelModel }): React.JSX.Element {
+/** `restart` is given if the kernel belongs to a tab that can restart it. */
+export function Overview(props: { kernel: KernelModel; restart?: () => unknown }): React.JSX.Element {
+  const { kernel, restart } = props;
   const { status } = kernel;
   const { tone, icon, label, text } = summaryOf(kernel);
   return (
@@ -133,6 +135,14 @@ export function Overview({ kernel }: { kernel: KernelModel }): React.JSX.Element
       </div>
       {status && <Facts kernel={kernel} status={status} />}
       {!status && (kernel.error ? <Alert tone="denied">{text} Trying again…</Alert> : <p>{text}</p>)}
+      {kernel.logRemoved && <Alert tone="denied">{text}</Alert>}
+      {restart && kernel.needsRestart && (
+        <p>
+          <button className="jp-mod-styled jp-mod-accept" onClick={restart}>
+            Restart
+          </button>
+        </p>
+      )}
       {status?.weaker.map(sentence => (
         <Alert tone="warning" key={sentence}>
           {inert(sentence)}

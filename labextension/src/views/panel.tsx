@@ -3,14 +3,16 @@
 import { caretLeftIcon, historyIcon, ReactWidget, stopIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
+import * as actions from '../actions';
 import type { AppActions } from '../app-actions';
-import { baseName, inert } from '../format';
+import { focusWithin, keepFocus } from '../focus';
 import { shieldIcon } from '../icons';
 import { summaryOf } from '../kernel-summary';
+import { NotebookAdapter } from '../notebook-adapter';
 import type { PanelModel } from '../panel-model';
 import { Audit } from './audit';
-import { IconButton, Placeholder } from './components';
-import { LogList, nameOf } from './logs';
+import { Alert, IconButton, Placeholder } from './components';
+import { LogList } from './logs';
 import { Overview } from './overview';
 
 export class Panel extends ReactWidget {
@@ -26,6 +28,7 @@ export class Panel extends ReactWidget {
     this.node.setAttribute('role', 'region');
     this.node.setAttribute('aria-label', 'Sandbox');
     model.changed.connect(() => this.isVisible && this.update());
+    keepFocus(this.node);
   }
 
   protected onAfterShow(): void {
@@ -35,19 +38,13 @@ export class Panel extends ReactWidget {
 
   protected onActivateRequest(): void {
     // Showing the panel requests a render. There is nothing to focus until that render is done.
-    requestAnimationFrame(() => {
-      void this.renderPromise?.then(() => {
-        const first =
-          this.node.querySelector<HTMLElement>('[role=tree]') ?? this.node.querySelector('button');
-        first?.focus();
-      });
-    });
+    requestAnimationFrame(() => void this.renderPromise?.then(() => focusWithin(this.node)));
   }
 
   render(): React.JSX.Element {
     const { model, app } = this;
-    const { listing, picked, notebook, kernel } = model;
-    const name = picked ? nameOf(picked.log) : inert(baseName(notebook?.panel.context.path ?? ''));
+    const { listing, picked, session, kernel } = model;
+    const name = kernel?.name ?? session?.name ?? '';
     return (
       <>
         <header className="jp-Sandbox-bar">
@@ -63,7 +60,7 @@ export class Panel extends ReactWidget {
             {listing ? '' : name}
           </span>
           {!listing && kernel?.status && (
-            <IconButton icon={stopIcon} label="Stop the sandbox" onClick={() => app.run('sandbox:stop')} />
+            <IconButton icon={stopIcon} label="Stop the sandbox" onClick={() => actions.stop(kernel, app)} />
           )}
           {!listing && (
             <IconButton icon={historyIcon} label="Show all audit logs" onClick={() => model.list(true)} />
@@ -76,18 +73,25 @@ export class Panel extends ReactWidget {
 
   private renderKernel(): React.JSX.Element {
     const { model, app } = this;
-    const { kernel, notebook, picked } = model;
+    const { kernel, session, picked } = model;
     const button = (label: string, command: string) => (
       <button className="jp-mod-styled jp-mod-accept" onClick={() => app.run(command)}>
         {label}
       </button>
     );
+    if (!kernel && model.inTerminal) {
+      return (
+        <Placeholder title="Not sandboxed">
+          <p>A terminal runs outside every sandbox, with your files, credentials and network.</p>
+        </Placeholder>
+      );
+    }
     if (!kernel) {
       return (
-        <Placeholder title={notebook ? 'No kernel' : 'No notebook'}>
+        <Placeholder title={session ? 'No kernel' : 'No notebook'}>
           <p>
-            {notebook ? 'Start' : 'Open a notebook with'} the Sandboxed Python kernel to see here what its
-            code does.
+            {session ? 'Start' : 'Open a notebook with'} the Sandboxed Python kernel to see here what its code
+            does.
           </p>
           {button('Show All Audit Logs', 'sandbox:logs')}
         </Placeholder>
@@ -96,7 +100,13 @@ export class Panel extends ReactWidget {
     if (kernel.hasLog) {
       return (
         <>
-          <Overview kernel={kernel} />
+          {picked && session?.kernel && session.kernel.id !== kernel.id && (
+            <Alert tone="warning">This is not the kernel that {session.name} runs on.</Alert>
+          )}
+          <Overview
+            kernel={kernel}
+            restart={session?.kernel?.id === kernel.id ? () => session.restart() : undefined}
+          />
           <Audit key={kernel.id} model={model} kernel={kernel} app={app} />
         </>
       );
@@ -117,7 +127,12 @@ export class Panel extends ReactWidget {
             </p>
           </>
         )}
-        {tone === 'exposed' && !picked && button('Change Kernel…', 'notebook:change-kernel')}
+        {tone === 'exposed' &&
+          !picked &&
+          button(
+            'Change Kernel…',
+            `${session instanceof NotebookAdapter ? 'notebook' : 'console'}:change-kernel`,
+          )}
       </Placeholder>
     );
   }

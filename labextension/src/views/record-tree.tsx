@@ -4,15 +4,16 @@ import { caretDownIcon, caretRightIcon, fileIcon, LabIcon } from '@jupyterlab/ui
 import React, { useEffect, useLayoutEffect, useRef, useState } from 'react';
 
 import * as actions from '../actions';
-import type { AuditRecord } from '../api';
+import type { AuditRecord, Group } from '../api';
 import type { AppActions } from '../app-actions';
 import { timeOfDay, counted, inert } from '../format';
 import { blockedIcon, commandIcon, eventIcon, networkIcon, warningIcon } from '../icons';
 import type { KernelModel } from '../kernel-model';
 import { Item, MAX_ROWS, Position } from '../list-layout';
 import type { LogCache } from '../log-cache';
+import { NotebookAdapter } from '../notebook-adapter';
 import type { PanelModel } from '../panel-model';
-import { headingOf, lineOf, outcomeOf, ruleFor, countLabels } from '../record-labels';
+import { headingOf, lineOf, outcomeOf, countLabels } from '../record-labels';
 import { CountList } from './components';
 
 const OVERSCAN = 200; // Pixels rendered beyond each edge.
@@ -29,8 +30,15 @@ const idOf = (position: Position) => `jp-sandbox-item-${position.first}-${positi
 
 /** Gives the rule to offer for a blocked record, or null if it is already allowed or no sandbox runs. */
 export function offerFor(kernel: KernelModel, record: AuditRecord | undefined): string | null {
-  const rule = record ? ruleFor(record) : null;
+  const rule = record?.allow_rule;
   return rule && kernel.status && !kernel.status.allow_hosts.includes(rule) ? rule : null;
+}
+
+/** Whether `group` is a cell, and there is a notebook in which to look for it. */
+export function canGoTo({ picked, session }: PanelModel, group: Group): boolean {
+  return (
+    group.cell !== null && (picked ? Boolean(picked.log.contents_path) : session instanceof NotebookAdapter)
+  );
 }
 
 function Heading(props: { item: Item; running: boolean; toggle: () => void }): React.JSX.Element {
@@ -52,8 +60,8 @@ function Heading(props: { item: Item; running: boolean; toggle: () => void }): R
       </span>
       <span className="jp-Sandbox-summary">
         <span className="jp-Sandbox-fill">
-          {countLabels(group.counts).length ? (
-            <CountList counts={group.counts} />
+          {countLabels(group).length ? (
+            <CountList group={group} />
           ) : group.rows > 0 ? (
             counted(group.rows, 'record')
           ) : (
@@ -69,13 +77,14 @@ function Heading(props: { item: Item; running: boolean; toggle: () => void }): R
   );
 }
 
-function Row({ record, kernel }: { record: AuditRecord; kernel: KernelModel }): React.JSX.Element {
+function Row(props: { record: AuditRecord; group: Group; kernel: KernelModel }): React.JSX.Element {
+  const { record, group, kernel } = props;
   const { verb, subject, note, tone } = lineOf(record);
   const icon = tone === 'denied' ? blockedIcon : (ICONS.get(record.type) ?? eventIcon);
   const rule = offerFor(kernel, record);
   const allow = (event: React.MouseEvent) => {
     event.stopPropagation();
-    void actions.allow(kernel, rule ?? '');
+    void actions.allowBlocked(kernel, record, group);
   };
   return (
     <>
@@ -139,10 +148,9 @@ export function RecordTree(props: {
   useLayoutEffect(() => {
     if (node.current && selected) {
       const { scrollTop, clientHeight } = node.current;
-      node.current.scrollTop = Math.min(
-        selected.top,
-        Math.max(scrollTop, selected.top + selected.height - clientHeight),
-      );
+      node.current.scrollTop = model.selected?.atTop
+        ? selected.top
+        : Math.min(selected.top, Math.max(scrollTop, selected.top + selected.height - clientHeight));
       measure();
     }
   }, [model.selected, view.height]);
@@ -160,17 +168,22 @@ export function RecordTree(props: {
 
   function choose(item: Item): void {
     model.select(item);
-    if (item.row < 0 && item.group.cell_id && !model.picked) {
-      model.notebook?.goTo(item.group.cell_id);
+    if (
+      item.row < 0 &&
+      item.group.cell !== null &&
+      !model.picked &&
+      model.session instanceof NotebookAdapter
+    ) {
+      model.session.goTo(item.group);
     }
   }
 
   function enter(item: Item): void {
-    const rule = offerFor(kernel, item.row < 0 ? undefined : cache.row(item.group, item.row));
-    if (rule) {
-      void actions.allow(kernel, rule);
-    } else if (item.group.cell_id) {
-      app.goTo(item.group.cell_id);
+    const record = item.row < 0 ? undefined : cache.row(item.group, item.row);
+    if (record && offerFor(kernel, record)) {
+      void actions.allowBlocked(kernel, record, item.group);
+    } else if (canGoTo(model, item.group)) {
+      app.goTo(item.group);
     }
   }
 
@@ -230,7 +243,7 @@ export function RecordTree(props: {
               data-tone={record && lineOf(record).tone}
               onClick={() => choose(item)}
               onDoubleClick={() =>
-                row < 0 ? model.setOpen(group, !open) : group.cell_id && app.goTo(group.cell_id)
+                row < 0 ? model.setOpen(group, !open) : canGoTo(model, group) && app.goTo(group)
               }
             >
               {row < 0 && (
@@ -240,7 +253,7 @@ export function RecordTree(props: {
                   toggle={() => model.setOpen(group, !open)}
                 />
               )}
-              {record && <Row record={record} kernel={kernel} />}
+              {record && <Row record={record} group={group} kernel={kernel} />}
             </div>
           );
         })}

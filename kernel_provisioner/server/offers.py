@@ -1,0 +1,53 @@
+"""Which rule the panel offers for a blocked attempt. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..audit import Record
+from ..errors import SandboxError
+from ..policy import check_ceiling
+from ..policy.hosts import HOST_LOOPBACK, METADATA, PIP, WEB_PORTS, bracketed, normalise, reserved_kind
+
+# Addresses of these kinds are no server that a person would mean to allow.
+_NEVER = (METADATA, "reserved")
+
+
+def is_unlisted(record: Record) -> bool:
+    """Whether the attempt was blocked for want of a rule, and not by a rule or for what it sent."""
+    return (
+        record["type"] == "net"
+        and (record.get("verdict"), record.get("rule")) == ("denied", "default")
+        and not record.get("protocol")
+        and not (record.get("op") == "connect" and (record.get("address") or record.get("server_name")))
+    )
+
+
+def rule_for(record: Record, ceilings: Mapping[str, Any]) -> str | None:
+    """The guest chose the name, so this is never a wildcard, a range or a preset of its choosing."""
+    name, port = record.get("host"), record.get("port")
+    if not is_unlisted(record) or not isinstance(name, str) or not (port is None or port in range(1, 65536)):
+        return None
+    try:
+        host = normalise(name)
+        if reserved_kind(host) in _NEVER or _is_unreachable(str(host), port):
+            return None
+        rule = bracketed(host) if port is None or port in WEB_PORTS else f"{bracketed(host)}:{port}"
+        if rule.partition(".")[0] == "pypi" and rule == host:
+            rule = PIP  # The preset allows only downloads. A rule for the host would allow uploads too.
+        check_ceiling(ceilings, "allow_hosts", rule)
+    except (ValueError, SandboxError):
+        return None
+    return rule
+
+
+def _is_unreachable(name: str, port: object) -> bool:
+    """Whether no rule made from this name would help. Cloud libraries probe for ``metadata`` unasked."""
+    labels = name.split(".")
+    return (
+        labels[-1] in ("localhost", "arpa")
+        or (
+            labels[0] in ("metadata", "instance-data")
+            and (len(labels) == 1 or labels[-1] in ("internal", "goog"))
+        )
+        or (name == HOST_LOOPBACK and port is None)
+    )
