@@ -153,7 +153,8 @@ class Agent:
         shares = [(f"{SHARES}/{name}", target) for name, target in request["shares"]]
         self._shared = [target for _, target in shares]
         shares += self._machine.claim(request["machine"])
-        binds.bind_all(shares, request["image_paths"], self._machine)
+        binds.bind_all(shares, request["aliases"], request["image_paths"], self._machine)
+        self._shared += [place for _, place in request["aliases"]]
         network.claim(request["network"])
         request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
         claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes", "restarted")}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import stat
 
@@ -28,16 +29,20 @@ def rehearse(folder: str, machine: Machine) -> None:
     linux.unmount(IMAGE)
 
 
-def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Machine) -> None:
+def bind_all(
+    binds: list[tuple[str, str]], aliases: list[tuple[str, str]], image_paths: list[str], machine: Machine
+) -> None:
     """Bind each source at its target, outer ones first, and then make the root read-only.
 
     A part of the image that a bind would cover, such as an environment inside the project, is put back.
+    The sources of ``aliases`` lie in the other binds, so they come last. One that is hidden is left out.
     """
     targets = [target for _, target in binds]
     covered = [path for path in image_paths if any(path.startswith(target + "/") for target in targets)]
     replicas: list[str] = []
-    checked: set[str] = set()  # Outer binds come first, so no later bind covers a checked path.
-    for source, target in sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda b: b[1]):
+    checked: set[str] = set()
+    ordered = sorted(binds + [(IMAGE + path, path) for path in covered], key=lambda each: each[1])
+    for source, target in itertools.chain(ordered, (each for each in aliases if os.path.isdir(each[0]))):
         try:
             _make_mount_point(source, target, machine.kernel_owner, checked)
         except OSError as error:
@@ -46,6 +51,7 @@ def bind_all(binds: list[tuple[str, str]], image_paths: list[str], machine: Mach
             replicas.append(_replicate(os.path.dirname(error.filename), machine))
             _make_mount_point(source, target, machine.kernel_owner, checked)
         _bind(source, target, machine)
+        checked = {path for path in checked if not path.startswith(target + "/")}
     for root in ("/", IMAGE, *covered, *replicas):
         # A user namespace may not clear these flags. statvfs uses the same bits as mount.
         kept = os.statvfs(root).f_flag & _LOCKED_FLAGS if machine.nested_root else 0

@@ -16,6 +16,7 @@ from ..client.lease import Lease
 from ..client.settings import temporary_parent
 from ..control import sandboxes
 from ..errors import SandboxError
+from ..policy import PolicyError
 from .channels import Cell, Channels
 from .history import History
 from .settings import Launch
@@ -105,6 +106,9 @@ class Kernel:
             if self.started:
                 return
             if "project" not in self._settings:
+                if self._settings.get("persist"):
+                    raise PolicyError("persist: a temporary project does not come back. Name a `project`.")
+                self._settings = {**self._settings, "persist": False}
                 self._temporary = TemporaryProject(await asyncio.to_thread(temporary_parent))
             self._folder = self._temporary.path if self._temporary else Path(self._settings["project"])
             launch = await asyncio.to_thread(Launch, self.id, self._key, self._folder, self._settings)

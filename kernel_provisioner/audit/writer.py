@@ -37,6 +37,8 @@ class _Busy(AuditError):
 class AuditLog:
     """The writer of one kernel's log. Get one from ``open``, and use it from one thread."""
 
+    when_full = "Or raise `audit_max_size`."  # The remedy in the error for a full log.
+
     def __init__(self, state: Path, kernel_id: str, max_size: int | None, wait: float, lost: str) -> None:
         self.path = log_path(state, kernel_id)
         self._id = kernel_id
@@ -157,7 +159,7 @@ class AuditLog:
         if limit is not None and end + (0 if closing else min(CLOSING_ROOM, limit // 2)) > limit:
             raise AuditError(
                 f"The audit log reached its size limit of {limit:,} bytes. Start a new kernel, which gets "
-                "a new log, or raise `audit_max_size`."
+                f"a new log. {self.when_full}"
             )
         if end + (0 if closing else CLOSING_ROOM) > self._reserved:
             ahead = 0 if closing else _RESERVE_STEP

@@ -3,7 +3,7 @@
 import enum
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -63,9 +63,12 @@ class Machine(ABC):
         """The control stream to the agent. It may block until the restore has finished."""
 
     @abstractmethod
-    def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], MachineSetup]:
+    def attach_scratch(
+        self, folder: Path, limit: int | None, without: Collection[str]
+    ) -> tuple[list[Share], MachineSetup]:
         """Give the guest the scratch space kept in ``folder``, which is empty unless this is a restart.
 
+        The guest's folders in ``without`` persist, and come from the files gate instead.
         Returns what the files gate must serve for it, and what the guest needs to mount it.
         """
 

@@ -25,7 +25,8 @@ from .gvisor import GpuGvisor, Gvisor
 
 _PROVISIONAL = (
     "This kernel is isolated by gVisor, while a microVM is tried and its disk is built in the background. "
-    'If that works, new kernels get one. Set isolation = "microvm" to wait for it.'
+    'If that works, new kernels get one. To wait for it, put `isolation = "microvm"` in '
+    "~/.jupyter/sandbox.toml."
 )
 
 _log = logging.getLogger(__name__)

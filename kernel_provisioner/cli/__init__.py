@@ -30,6 +30,7 @@ _COMMANDS = {
     "audit": "audit",
     "diff": "undo",
     "undo": "undo",
+    "persist": "persist",
     "notebooks": "notebooks",
     "serve": "serve",
     "mcp": "mcp",

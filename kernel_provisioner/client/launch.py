@@ -42,7 +42,9 @@ def describe(
         policy = replace(policy, env=dict.fromkeys(kernelspec_env) | policy.env)
     state = state_home(environ)
     order = Order.of(policy, python, environ)
-    project = find_project(folder, policy, home=Path(order.home), state=state, environ=environ)
+    origin = resolved.origins["mounts"]
+    where = f"{origin.file or f'The {origin.layer}'}: "
+    project = find_project(folder, policy, home=Path(order.home), state=state, environ=environ, where=where)
     claim = Claim(
         id=checked_name(kernel_id),
         policy=policy,
@@ -56,6 +58,8 @@ def describe(
         signature_scheme=signature_scheme,
         place=_place(project.root) if project.root else None,
         notes=[note for note in (project.note, *resolved.notes) if note],
+        spellings=resolved.spellings,
+        remedies=resolved.remedies,
         debug=bool(environ.get(DEBUG_VARIABLE)),
     )
     return state, order, claim

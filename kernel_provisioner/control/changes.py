@@ -21,7 +21,8 @@ from . import sandboxes
 def store_of(state: Path, kernel_id: str) -> Path:
     """A kernel's store. One that is missing must not pass for that of a kernel which changed nothing."""
     store = state / "undo" / checked_name(kernel_id)
-    if not journal.exists(store) and _changed_the_project(state, kernel_id):
+    lost = not journal.exists(store) and _changed(state, kernel_id, "project")
+    if lost or (not store.exists() and _changed(state, kernel_id, "mount")):
         raise SandboxError(
             f"This kernel changed the project, but its undo store {store} was removed or could not be "
             f"written. `jupyter sandbox audit show {kernel_id} --type file` lists the changes."
@@ -29,10 +30,10 @@ def store_of(state: Path, kernel_id: str) -> Path:
     return store
 
 
-def _changed_the_project(state: Path, kernel_id: str) -> bool:
-    wanted = Filter(("file",), verdict="allowed", text="project")
+def _changed(state: Path, kernel_id: str, area: str) -> bool:
+    wanted = Filter(("file",), verdict="allowed", text=area)
     records = LogReader(log_path(state, kernel_id)).records(where=wanted)
-    return any(record.get("area") == "project" for record in records)
+    return any(record.get("area") == area for record in records)
 
 
 def diff_text(change: undo.Change) -> str:

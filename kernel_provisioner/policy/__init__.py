@@ -13,7 +13,7 @@ folder that the sandbox shares with the host.
 from .bounds import check_ceiling
 from .layers import Origin, Resolved, resolve
 from .project import Project, find_project, refusal
-from .remedies import remedy
+from .remedies import raising, remedy
 from .settings import SETTINGS, Policy
 from .user_file import add_allowed_host
 from .values import PolicyError, show_duration, show_isolation, show_size
@@ -28,6 +28,7 @@ __all__ = [
     "add_allowed_host",
     "check_ceiling",
     "find_project",
+    "raising",
     "refusal",
     "remedy",
     "resolve",

@@ -11,6 +11,7 @@ from . import bounds, gpus, images, mounts, patterns, places
 from .admin import AdminFile, AdminSettings
 from .files import read_table
 from .project import enclosing_projects, locate
+from .remedies import Remedies
 from .settings import (
     PROFILES,
     SETTINGS,
@@ -41,6 +42,8 @@ class Resolved:
     origins: dict[str, Origin]
     ceilings: dict[str, Any]  # As JSON, for ``check_ceiling``.
     notes: tuple[str, ...]  # For the first cell: each value that was asked for and that a ceiling cut.
+    spellings: dict[str, str]  # Each mount that was written through a link, and its real path.
+    remedies: Remedies
 
 
 def resolve(
@@ -67,6 +70,7 @@ def resolve(
             Origin("kernelspec"): _layer(kernelspec, "The kernelspec", folder, home),
         }
     )
+    spellings = draft.resolve_mounts()
     root = locate(folder, draft.values["project"], home)
     draft.carry_patterns(enclosing_projects(root, home), root)
     above = {place for start in (folder, root) for place in (start, *start.parents)}
@@ -80,7 +84,23 @@ def resolve(
     if draft.values["project_mode"] != "none":
         bounds.check_project(ceilings, root)
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
-    return Resolved(policy, draft.origins, {name: jsonable(each) for name, each in ceilings.items()}, notes)
+    as_json = {name: jsonable(each) for name, each in ceilings.items()}
+    remedies = Remedies(_places(draft.origins, user_file, home), as_json, str(admin_file))
+    return Resolved(policy, draft.origins, as_json, notes, spellings, remedies)
+
+
+def _places(origins: Mapping[str, Origin], user_file: Path, home: Path) -> dict[str, str]:
+    """Where each setting must be written, so that no later layer overrides it."""
+    own = mounts.shortened(str(user_file), home)
+    found = {"": own}
+    for name, origin in origins.items():
+        if origin.layer == "project" and SETTINGS[name].order is not Order.MORE:
+            found[name] = f"both {origin.file} and {own}"
+        elif origin.layer == "traitlets":
+            found[name] = "Jupyter's configuration, after `c.SandboxProvisioner.`"
+        elif origin.layer == "kernelspec":
+            found[name] = "this kernel's own settings (its kernelspec, or the arguments of `Sandbox`)"
+    return found
 
 
 def check_layer(table: Mapping[str, Any], where: str, base: Path, home: Path) -> dict[str, Any]:
@@ -101,11 +121,8 @@ def _anchored(layer: dict[str, Any], base: Path, home: Path) -> dict[str, Any]:
     if isinstance(layer.get("image"), str):  # A ceiling is a list of patterns.
         layer["image"] = images.anchored(layer["image"], base, home)
     if "mounts" in layer:
-        real = (
-            mounts.moved(each, lambda path: places.real(places.expanded(path, base, home)))
-            for each in layer["mounts"]
-        )
-        layer["mounts"] = tuple(dict.fromkeys(real))
+        absolute = partial(places.expanded, base=base, home=home)
+        layer["mounts"] = tuple(mounts.moved(each, absolute) for each in layer["mounts"])
     return layer
 
 
@@ -176,6 +193,14 @@ class _Draft:
 
     def _set(self, name: str, value: Any, origin: Origin) -> None:
         self.values[name], self.origins[name] = value, origin
+
+    def resolve_mounts(self) -> dict[str, str]:
+        """Replace each mount by its real path. Returns that path for each one that was written otherwise."""
+        written = [mounts.Mount.read(each).path for each in self.values["mounts"]]
+        real = {path: str(places.real(path)) for path in written}
+        moved = (mounts.moved(each, real.__getitem__) for each in self.values["mounts"])
+        self.values["mounts"] = tuple(dict.fromkeys(moved))
+        return {os.path.normpath(path): to for path, to in real.items() if os.path.normpath(path) != to}
 
     def carry_patterns(self, outer_projects: list[Path], root: Path) -> None:
         """Keep the user's own paths covered, though written for a project that encloses this one."""

@@ -60,3 +60,14 @@ def reduced(entries: tuple[str, ...], ceiling: tuple[str, ...]) -> tuple[str, ..
                 inner = bound.path if outer == mount.path else mount.path
                 kept.append(str(Mount(inner, mount.writable and bound.writable)))
     return tuple(dict.fromkeys(kept))
+
+
+def shortened(path: str, home: Path) -> str:
+    """``path`` as a person would write it in a policy file."""
+    return f"~/{Path(path).relative_to(home)}" if home in Path(path).parents else path
+
+
+def with_entry(entries: tuple[str, ...], new: Mount, home: Path) -> list[str]:
+    """The value of ``mounts`` for a remedy: ``new`` in the place of any entry for the same folder."""
+    others = [each for each in entries if Mount.read(each).path != new.path]
+    return [moved(each, lambda path: shortened(path, home)) for each in (*others, str(new))]

@@ -3,6 +3,7 @@
 import os
 import pwd
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from .. import locations
@@ -60,6 +61,23 @@ def jupyter_data(environ: Mapping[str, str]) -> Path:
 
 def jupyter_runtime(environ: Mapping[str, str]) -> Path:
     return _from(environ, "JUPYTER_RUNTIME_DIR", jupyter_data(environ) / "runtime")
+
+
+def caches(home: Path, environ: Mapping[str, str]) -> set[Path]:
+    default = home / ".cache"
+    return {real(default), real(_from(environ, "XDG_CACHE_HOME", default))}
+
+
+def cache_name(path: Path, home: Path, environ: Mapping[str, str]) -> str | None:
+    """The place of a real ``path`` beneath the user's cache folder, also by way of a link in that folder."""
+    for cache in sorted(caches(home, environ)):
+        if cache in path.parents:
+            return str(path.relative_to(cache))
+        with suppress(OSError):
+            for link in filter(Path.is_symlink, cache.iterdir()):
+                if path.is_relative_to(target := real(link)):
+                    return str(link.name / path.relative_to(target))
+    return None
 
 
 def check_unseen(mirrored: Iterable[str], state: Path, environ: Mapping[str, str]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import places
+from .mounts import Mount
 from .settings import Policy
 from .values import PolicyError
 
@@ -38,14 +39,18 @@ def find_project(
     state: Path,
     environ: Mapping[str, str] = os.environ,
     create: bool = True,
+    where: str = "",
 ) -> Project:
     """The project of a notebook in ``folder``. Also checks that each of ``policy.mounts`` may be shared.
 
-    Without ``create``, the folder for a notebook in home is named but not made.
+    Without ``create``, the folder for a notebook in home is named but not made. ``where`` begins an
+    error about ``mounts``.
     """
-    for mount in policy.mounts:
-        if reason := _unusable(Path(mount), home, state, environ):
-            raise PolicyError(f"mounts: {mount} cannot be shared: {reason}. Name another folder.")
+    for mount in map(Mount.read, policy.mounts):
+        reason = mount_refusal(mount, home=home, state=state, environ=environ)
+        if reason := reason or (None if os.path.isdir(mount.path) else "there is no such folder"):
+            advice = "Name another folder" if os.path.lexists(mount.path) else "Make it, or name another"
+            raise PolicyError(f"{where}mounts: {mount.path} cannot be shared: {reason}. {advice}.")
     if policy.project_mode == "none":
         return Project(None, GUEST_HOME)
     folder = places.real(folder)
@@ -109,7 +114,19 @@ def _unusable(path: Path, home: Path, state: Path, environ: Mapping[str, str]) -
     return reason or (None if os.path.isdir(path) else "there is no such folder")
 
 
-def refusal(path: Path, *, home: Path, state: Path, environ: Mapping[str, str] = os.environ) -> str | None:
+def mount_refusal(mount: Mount, *, home: Path, state: Path, environ: Mapping[str, str]) -> str | None:
+    """As ``refusal``, except that one tool's folder in the user's cache may be read."""
+    path = Path(mount.path)
+    if mount.writable and places.cache_name(path, home, environ):
+        return "your own programs run what they find in their caches, so it cannot have :rw"
+    if places.real(path) in places.caches(home, environ):
+        return "it holds the caches of all your programs, and only one tool's folder in it can be mounted"
+    return refusal(path, home=home, state=state, environ=environ, caches=True)
+
+
+def refusal(
+    path: Path, *, home: Path, state: Path, environ: Mapping[str, str] = os.environ, caches: bool = False
+) -> str | None:
     """Why ``path`` may never be shared ("it is a system folder"), or None if it may."""
     path = places.real(path)
     own = _homes(home)
@@ -117,10 +134,11 @@ def refusal(path: Path, *, home: Path, state: Path, environ: Mapping[str, str] =
         if each.is_relative_to(path):
             return "it is your home folder" if each == path else "it holds your home folder"
     homes = own | _homes_around(path)
+    cache = {each / ".cache" for each in own if caches and places.real(each / ".cache") in path.parents}
     for place in (path, *path.parents):
         if place == path and place in homes:
             return "it is a user's home folder"
-        if place.parent in homes and place.name.startswith("."):
+        if place.parent in homes and place.name.startswith(".") and place not in cache:
             return f"{place} is a dot-folder in a home folder, where programs keep keys and settings"
     if _is_system(path, own):
         return "it is a system folder"
@@ -129,7 +147,7 @@ def refusal(path: Path, *, home: Path, state: Path, environ: Mapping[str, str] =
         places.jupyter_config(environ): "Jupyter's config directory",
         places.jupyter_runtime(environ): "Jupyter's runtime directory",
         places.jupyter_data(environ): "Jupyter's data directory",
-        **{link: f"the target of {link}" for each in own for link in _dot_links(each)},
+        **{link: f"the target of {link}" for each in own for link in _dot_links(each) if link not in cache},
     }
     for place, what in private.items():
         target = places.real(place)

@@ -59,6 +59,7 @@ class GuestClaimed(Done, frozen=True):
 
 class ClaimGuest(Request[GuestClaimed], frozen=True, tag="claim"):
     shares: list[tuple[str, str]]  # Each share's name and target.
+    aliases: list[tuple[str, str]]  # A path that the shares provide, and a further place for it.
     image_paths: list[str]
     machine: MachineSetup
     restarted: bool

@@ -56,9 +56,10 @@ class Status(Done, frozen=True):
     gpus: tuple[str, ...] = ()
     weaker: tuple[str, ...] = ()
     expiring: bool = False  # Whether the end of its lifetime is near.
+    persisted: str | None = None  # The name of its store, which is not shown.
 
     def to_json(self) -> dict[str, Any]:
-        fields = list(msgspec.structs.asdict(self).items())
+        fields = [each for each in msgspec.structs.asdict(self).items() if each[0] != "persisted"]
         return dict(fields if self.id else fields[:_POOLED_FIELDS])
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..policy import Policy
+from ..policy.remedies import Remedies
 from .base import Done, Event, Request
 
 
@@ -54,6 +55,10 @@ class Share(Struct, frozen=True):
     area: Literal["project", "mount", "scratch"]
     writable: bool
     direct: bool = False  # gVisor has mounted it. The gate does not serve it, and only counts and logs.
+    persists: bool = False  # Scratch space that outlasts the kernel, and that other kernels may be using.
+    protect: tuple[str, ...] = ()  # Patterns that are read before the policy's.
+    read_only: tuple[str, ...] = ()  # The folders in a writable mount that are mounted read-only.
+    mirrors: str | None = None  # Scratch space that starts as links to the cache mounted at this path.
 
 
 class AttachFiles(Request[Done], frozen=True):
@@ -76,6 +81,9 @@ class ClaimFiles(Request[Done], frozen=True):
     state: str
     growth: int
     debug: bool = False
+    home: str = ""  # The user's, on the host.
+    remedies: Remedies = Remedies()
+    aliases: tuple[str, ...] = ()  # The further places in the guest at which shares appear.
 
 
 class DiskUsage(Done, frozen=True):

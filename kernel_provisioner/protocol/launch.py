@@ -14,10 +14,11 @@ from msgspec import Meta, Struct
 
 from ..policy import SETTINGS, Policy
 from ..policy.environment import engine_variables, is_read_at_start, variables
+from ..policy.remedies import Remedies
 from .base import Command, Event, Failed
 
 # Raise the number when a message changes. The checksum keeps a process from ignoring a setting it lacks.
-VERSION = f"3.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
+VERSION = f"4.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
 
 
 class Order(Struct, frozen=True):
@@ -74,6 +75,8 @@ class Claim(Struct, frozen=True):
     place: tuple[int, int] | None = None  # The project's device and inode: a service may have other mounts.
     granted: list[str] | None = None  # Under the machine's service, the ceiling of `allow_hosts`.
     debug: bool = False
+    spellings: dict[str, str] = {}  # Each mount that was written through a link, and its real path.
+    remedies: Remedies = Remedies()
 
 
 class Launch(Command, frozen=True):

@@ -47,7 +47,8 @@ class Layout(Done, frozen=True):
     shares: list[Share]
     machine: MachineSetup
     environments: list[str]
-    protect: list[str]
+    aliases: list[tuple[str, str]]  # Further places for what is shared: a path in the guest, and the place.
+    persisted: str | None  # The name of the store that `persist` uses.
     image_paths: list[str]
     notes: list[str]
     fds: list[int]  # A microVM's scratch disk, so that the warden can see how full it is.

@@ -133,7 +133,7 @@ class Outline:
         kind = record["type"]
         if record.get("verdict") == "denied":
             group.counts["blocked"] += 1
-        elif kind == "file" and record.get("area") == "project":
+        elif kind == "file" and record.get("area") in ("project", "mount"):
             seen, name = self._files.get(group.first, set()), hash(str(record.get("path")))
             if name not in seen:
                 group.counts["files"] += 1

@@ -8,6 +8,8 @@ from pathlib import Path
 from ..backends.cgroups import Cgroup
 from ..ipc.link import Link, LinkClosed
 from ..policy import PolicyError, bounds, places, refusal
+from ..policy.mounts import Mount
+from ..policy.project import mount_refusal
 from ..protocol.base import Done
 from ..protocol.launch import Claim
 from ..protocol.worker import DropUnused, KillGuest, LayOut, ToWorker, WorkerRequest
@@ -45,8 +47,16 @@ def _check_folders(claim: Claim, home: Path, state: Path) -> None:
     anchored = claim.ceilings.keys() & {"project", "mounts"}
     if anchored and not places.passwd_home(os.geteuid()) and home.stat().st_uid != os.geteuid():
         raise PolicyError(f"HOME is {home}, which is not yours.")
-    for folder in filter(None, (claim.project, *claim.policy.mounts)):
-        reason = refusal(Path(folder), home=home, state=state.parent.parent, environ=claim.environ)
+    state = state.parent.parent
+    reasons = [
+        (mount.path, mount_refusal(mount, home=home, state=state, environ=claim.environ))
+        for mount in map(Mount.read, claim.policy.mounts)
+    ]
+    if claim.project:
+        reasons.insert(
+            0, (claim.project, refusal(Path(claim.project), home=home, state=state, environ=claim.environ))
+        )
+    for folder, reason in reasons:
         if not os.access(folder, os.R_OK | os.X_OK) or not os.path.isdir(folder):
             reason = "you cannot read it, or the machine's service does not have it"
         elif os.path.realpath(folder) != folder:

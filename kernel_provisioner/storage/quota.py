@@ -11,6 +11,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
+from ..policy import raising
+
 BLOCK = 4096
 _MAX_KNOWN = 100_000  # Files whose holes are remembered. Forgetting one can only count against the guest.
 _STEP = 1 << 20  # Growth is reported this far ahead, so that few writes cost a message.
@@ -20,7 +22,7 @@ Inode = tuple[int, int]
 
 class Share(Protocol):
     @property
-    def area(self) -> str: ...
+    def is_project(self) -> bool: ...
 
 
 class Reporter(Protocol):
@@ -73,7 +75,7 @@ class Quota:
     def require(self, share: Share, size: int) -> None:
         """Raise ENOSPC unless ``size`` more bytes fit."""
         self.used()  # What scratch space held at first must be counted before any of it changes.
-        if share.area == "project":
+        if share.is_project:
             size += min(0, self.growth)
         if size <= 0 or self.has_room(size):
             return
@@ -81,7 +83,7 @@ class Quota:
         if self.limit is not None and not self.has_room(size):
             detail = (
                 f"The sandbox is out of disk space: it may use {self.limit / (1 << 20):,.0f} MiB. "
-                "Delete files from within it, or raise the setting `disk`."
+                f"Delete files from within it. {raising('disk', self.limit)}"
             )
             self._report.limit("disk", self.limit, "refused", detail)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -96,19 +98,19 @@ class Quota:
 
     def holes(self, share: Share, status: os.stat_result) -> int:
         """The bytes of a file that have not been paid for."""
-        if share.area != "project":
+        if not share.is_project:
             return 0
         size, holes = self._known.get((status.st_dev, status.st_ino), (None, 0))
         return holes if size == status.st_size else max(0, status.st_size - status.st_blocks * 512)
 
     def resized(self, share: Share, inode: Inode, size: int, holes: int) -> None:
-        if share.area == "project":
+        if share.is_project:
             self._known[inode] = size, holes
             if len(self._known) > _MAX_KNOWN:
                 self._known.popitem(last=False)
 
     def add(self, share: Share, size: int) -> None:
-        if share.area == "project":
+        if share.is_project:
             self.growth += size
             if self.growth > self._reported:
                 self._reported = self.growth + _STEP

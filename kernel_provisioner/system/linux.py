@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import signal
+import struct
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -27,6 +28,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_GET_DUMPABLE, _PR_SET_DUMPABLE = 3, 4
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
 
 _HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
 
@@ -125,3 +128,13 @@ def fork(name: str, main: Callable[[], int | None], keep: Iterable[int] = ()) ->
         with suppress(OSError, ValueError):
             sys.stderr.flush()
         os._exit(status)
+
+
+def birth_time(path: str) -> int:
+    """When a file was made, in nanoseconds. It is 0 where the filesystem or the C library does not say."""
+    status = ctypes.create_string_buffer(256)  # struct statx: the mask is at 0, and the birth time at 80.
+    with suppress(AttributeError):
+        if libc.statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, status) == 0:
+            mask, seconds, nanoseconds = struct.unpack_from("I76xqI", status)
+            return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
+    return 0

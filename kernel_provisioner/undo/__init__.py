@@ -1,6 +1,7 @@
 """Undo: keep what the guest's changes would destroy, show those changes, and take them back.
 
-A *store* is one kernel id's folder in the state directory. It holds a journal and the originals.
+A *store* is one kernel id's folder in the state directory. It holds a journal and the originals,
+and a store of the same form for each writable mount.
 A *step* is the changes of one cell, one undo or one redo. The journal is a sequence of steps.
 An *original* is a file's contents, saved just before a change would have destroyed them.
 A *patch* is the ranges that one step overwrote or cut off in a large file, saved in place of the whole file.
@@ -15,7 +16,8 @@ Invariants:
 - Undo changes only names that are in the journal, and follows no symbolic link to reach them.
 """
 
-from .failures import CannotKeep
+from .failures import CannotKeep, is_over_limit
+from .journal import mount_store
 from .listing import Change, Entry, text_diff
 from .operations import Conflict, Result, changes, gaps, redo, undo
 from .plan import Problem
@@ -33,6 +35,8 @@ __all__ = [
     "Stopped",
     "changes",
     "gaps",
+    "is_over_limit",
+    "mount_store",
     "redo",
     "text_diff",
     "undo",

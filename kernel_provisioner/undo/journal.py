@@ -33,6 +33,7 @@ A last line with no newline was left by a crash. Readers ignore it, and the next
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -56,6 +57,15 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def encoded(records: Iterable[Record]) -> bytes:
     return "".join([_encode(record) + "\n" for record in records]).encode()
+
+
+def mount_store(store: Path, path: str) -> Path:
+    """A writable mount has a store of its own, inside the kernel's."""
+    return store / "mounts" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+
+
+def mount_stores(store: Path) -> list[Path]:
+    return sorted(each.parent for each in store.glob("mounts/*/journal"))
 
 
 def exists(store: Path) -> bool:
@@ -103,6 +113,7 @@ class Journal:
         self._fd = os.open(store / "journal", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self.size = 0
         self.kept = 0  # bytes of originals
+        self.elsewhere = 0  # bytes in the kernel's other stores, which count towards the same limit
         self.cell = 1  # the last cell that changed anything
         # These two spare this process repeated work, and are not read back from the journal.
         self.copied: set[Inode] = set()  # the larger files that it has kept whole

@@ -5,14 +5,14 @@ Each function takes a store, which is the folder ``<state>/undo/<kernel id>``.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import SandboxError
 from .checkpoints import is_checkpoint
 from .comparison import Comparer, Comparison
 from .history import History, PastStep, Project
-from .journal import Journal, exists
+from .journal import Journal, encoded, exists, mount_stores
 from .listing import Change, listed
 from .originals import Originals
 from .plan import Problem, complete
@@ -50,29 +50,35 @@ class Result:
 
 
 def changes(store: Path, cell: int = 1, only: bool = False) -> list[Change]:
-    """How the project differs from before ``cell``, at the names that it and later cells changed.
+    """How the files differ from before ``cell``, at the names that it and later cells changed.
 
     With ``only``: what that one cell changed at the time.
     """
-    history = History(store)
-    if not (steps := history.since_cell(cell)):
-        return []
-    with _opened(store, steps, anew=True) as (tree, originals):
-        comparer = Comparer(history, tree, originals, steps)
-        comparison = comparer.within(cell) if only else comparer.to_now()
-        if not only:
-            complete(comparison, tree, any(step.gap for step in steps))
-    return _listed(store, tree, history, comparison)
+    found = []
+    for each in (store, *mount_stores(store)):
+        history = History(each)
+        if not (steps := history.since_cell(cell)):
+            continue
+        with _opened(each, steps, anew=True) as (tree, originals):
+            comparer = Comparer(history, tree, originals, steps)
+            comparison = comparer.within(cell) if only else comparer.to_now()
+            if not only:
+                complete(comparison, tree, any(step.gap for step in steps))
+        found += _listed(each, tree, history, comparison, is_mount=each != store)
+    return found
 
 
 def gaps(store: Path, cell: int = 1, only: bool = False) -> list[str]:
     """Return a warning for each of those cells that has changes which ``changes`` and ``undo`` may miss."""
-    steps = History(store).since_cell(cell)
-    return _gaps([step for step in steps if not only or step.cell == cell], steps)
+    found = []
+    for each in (store, *mount_stores(store)):
+        steps = History(each).since_cell(cell)
+        found += _gaps([step for step in steps if not only or step.cell == cell], steps)
+    return list(dict.fromkeys(found))
 
 
 def undo(store: Path, cell: int = 1, force: bool = False) -> Result:
-    """Put the project back as it was before ``cell``.
+    """Put the project and the writable mounts back as they were before ``cell``.
 
     Raises ``Conflict`` if that would also destroy changes from outside, unless ``force`` is set.
     """
@@ -80,54 +86,83 @@ def undo(store: Path, cell: int = 1, force: bool = False) -> Result:
 
 
 def redo(store: Path, force: bool = False) -> Result:
-    """Put the project back as it was before the last undo that has not been redone."""
-
-    def steps(history: History) -> list[PastStep]:
-        if found := history.since_last_undo():
-            return found
-        raise SandboxError("There is no undo to take back.")
-
-    return _go_back(store, "redo", steps, force)
+    """Put them back as they were before the last undo that has not been redone."""
+    return _go_back(store, "redo", History.since_last_undo, force)
 
 
 def _go_back(store: Path, kind: str, choose: Callable[[History], list[PastStep]], force: bool) -> Result:
+    """Every folder is checked for conflicts before any is touched."""
     with ExitStack() as stack:
-        if not exists(store):
-            choose(History(store))
-            return Result()
-        stack.callback((journal := Journal(store)).close)
-        try:
-            journal.lock(_LOCK_WAIT)
-        except TimeoutError:
-            raise SandboxError("Another undo, or a long copy, is still running. Try again later.") from None
-        history = History(store)
-        if not (steps := choose(history)):
-            return Result()
-        tree, originals = stack.enter_context(_opened(store, steps, anew=force))
-        comparison = Comparer(history, tree, originals, steps).to_now()
-        conflicts = complete(comparison, tree, any(step.gap for step in steps))
-        if kind == "redo":
-            conflicts += [
-                Problem(path, f"changed by cell {difference.cells[-1]} since the undo")
-                for path, difference in comparison.differences.items()
-                if difference.cells and not difference.outside
-            ]
+        parts = [_Part(each, each != store, stack) for each in (store, *mount_stores(store)) if exists(each)]
+        chosen = [(part, steps) for part in parts if (steps := choose(part.history))]
+        if kind == "redo" and not chosen:
+            raise SandboxError("There is no undo to take back.")
+        conflicts = [each for part, steps in chosen for each in part.plan(kind, steps, force)]
         if conflicts and not force:
             raise Conflict(conflicts)
-        resumed = history.steps[-1].kind == kind and not history.steps[-1].done
-        if kind == "redo" or resumed or any(not one.left for one in comparison.differences.values()):
-            writers = stack.enter_context(closing(OtherWriters()))
-            step = Step(tree, journal, originals, writers, ("step", kind, None, steps[-1].project.path))
-            remaining = comparison
-            if rewrite(tree, originals, step, comparison):
-                remaining = _compare_again(store, tree, originals, steps, comparison, conflicts)
-            Restoration(tree, originals, step, remaining).run()
-    found = _listed(store, tree, history, comparison)
+        working = [part for part, _ in chosen if part.has_work(kind)]
+        # A redo takes the last undo of each store, so the stores with nothing to restore record one too.
+        if not any(part.resumes(kind) for part in parts):
+            for part in parts if working else ():
+                if part not in working:
+                    part.pass_over(kind)
+        for part in working:
+            part.restore(kind)
+    found = [change for part, _ in chosen for change in part.changes()]
     return Result(
         [change for change in found if not change.unrestorable],
         [change for change in found if change.unrestorable],
-        _gaps(steps, steps),
+        list(dict.fromkeys(gap for _, steps in chosen for gap in _gaps(steps, steps))),
     )
+
+
+class _Part:
+    """One store's share of an undo or a redo. It holds that store's lock until ``stack`` closes."""
+
+    def __init__(self, store: Path, is_mount: bool, stack: ExitStack) -> None:
+        self._store, self._is_mount, self._stack = store, is_mount, stack
+        self._journal = stack.enter_context(closing(Journal(store)))
+        try:
+            self._journal.lock(_LOCK_WAIT)
+        except TimeoutError:
+            raise SandboxError("Another undo, or a long copy, is still running. Try again later.") from None
+        self.history = History(store)
+
+    def plan(self, kind: str, steps: list[PastStep], force: bool) -> list[Problem]:
+        self._steps = steps
+        self._tree, self._originals = self._stack.enter_context(_opened(self._store, steps, anew=force))
+        self._comparison = Comparer(self.history, self._tree, self._originals, steps).to_now()
+        self._conflicts = complete(self._comparison, self._tree, any(step.gap for step in steps))
+        if kind == "redo":
+            self._conflicts += [
+                Problem(path, f"changed by cell {difference.cells[-1]} since the undo")
+                for path, difference in self._comparison.differences.items()
+                if difference.cells and not difference.outside
+            ]
+        root = self._tree.path if self._is_mount else None
+        return [replace(each, path=_from(root, each.path)) for each in self._conflicts]
+
+    def resumes(self, kind: str) -> bool:
+        return any(last.kind == kind and not last.done for last in self.history.steps[-1:])
+
+    def has_work(self, kind: str) -> bool:
+        differences = self._comparison.differences.values()
+        return kind == "redo" or self.resumes(kind) or any(not one.left for one in differences)
+
+    def pass_over(self, kind: str) -> None:
+        for last in self.history.steps[-1:]:
+            self._journal.append(encoded([("step", kind, None, last.project.path), ("done",)]))
+
+    def restore(self, kind: str) -> None:
+        tree, originals, steps, remaining = self._tree, self._originals, self._steps, self._comparison
+        writers = self._stack.enter_context(closing(OtherWriters()))
+        step = Step(tree, self._journal, originals, writers, ("step", kind, None, steps[-1].project.path))
+        if rewrite(tree, originals, step, remaining):
+            remaining = _compare_again(self._store, tree, originals, steps, remaining, self._conflicts)
+        Restoration(tree, originals, step, remaining).run()
+
+    def changes(self) -> list[Change]:
+        return _listed(self._store, self._tree, self.history, self._comparison, self._is_mount)
 
 
 def _compare_again(
@@ -181,9 +216,27 @@ def _folder(project: Project, anew: bool) -> Tree:
     )
 
 
-def _listed(store: Path, tree: Tree, history: History, comparison: Comparison) -> list[Change]:
+def _listed(
+    store: Path, tree: Tree, history: History, comparison: Comparison, is_mount: bool
+) -> list[Change]:
     shown = [one for one in comparison.differences.values() if one.left or not is_checkpoint(one)]
-    return listed(store, tree.path, shown, history.never_opened())
+    found = listed(store, tree.path, shown, history.never_opened())
+    if not is_mount:
+        return found
+    return [
+        replace(
+            each,
+            path=_from(tree.path, each.path),
+            moved_from=each.moved_from and _from(tree.path, each.moved_from),
+            moved_to=each.moved_to and _from(tree.path, each.moved_to),
+        )
+        for each in found
+    ]
+
+
+def _from(mount: str | None, path: str) -> str:
+    """A name in a mount is shown with its whole path, and one in the project from the project's root."""
+    return str(Path(mount, path)) if mount else path
 
 
 def _named(project: Project, current: Project) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import SandboxError
 from ..system.paths import private_directory
 from .failures import CannotKeep, OriginalLost, reason_of
-from .journal import Journal
+from .journal import Journal, exists
 from .originals import Originals
 from .step import Step
 from .streak import Streak
@@ -44,8 +44,24 @@ class Recorder:
         self._cell: int | None = None
         self._step: Step | None = None
         self._streak: Streak | None = None
+        self._others: list[Recorder] = []
+        self._may_exist = True
         self._due = 0.0
         self._missed: str | None = None  # why a change went ahead while the journal was out of reach
+
+    def share_limit(self, other: "Recorder") -> None:
+        """Count both stores together against the limit."""
+        self._others.append(other)
+        other._others.append(self)
+
+    def _used(self) -> int:
+        if not self._parts and self._may_exist:  # An earlier sandbox of this kernel may have filled it.
+            self._may_exist = False
+            with suppress(OSError, SandboxError):
+                if exists(self._store):
+                    (journal := self._open()[1]).lock(wait=0)
+                    journal.unlock()
+        return self._parts[1].size + self._parts[1].kept if self._parts else 0
 
     def begin(self, cell: int | None) -> None:
         """A cell is about to start, or (None) has ended. Changes between cells belong with the last one."""
@@ -151,6 +167,7 @@ class Recorder:
         reached = False
         try:
             tree, journal, originals = self._parts or self._open()
+            journal.elsewhere = sum(other._used() for other in self._others)
             others_wrote = journal.lock(UNDO_WAIT if wait is None else wait)
             try:
                 if others_wrote or not self._step:

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from . import originals, staging
-from .failures import CannotKeep, OriginalLost, reason_of
+from .failures import CannotKeep, OriginalLost, StoreFull, reason_of
 from .journal import MAX_JOURNAL, Journal, Record, encoded
 from .originals import Originals
 from .outside import Expectations
@@ -370,7 +370,7 @@ class Step:
         return name
 
     def _used(self) -> int:
-        return self._journal.size + self._journal.kept + self._reserved
+        return self._journal.size + self._journal.kept + self._journal.elsewhere + self._reserved
 
     def _fits(self, size: int) -> bool:
         return self._limit is None or self._used() + size <= self._limit
@@ -382,7 +382,7 @@ class Step:
                 "this kernel's undo journal is full (about a million changes); start a new kernel"
             )
         if not self._fits(size):
-            raise CannotKeep(f"the undo store would pass undo_max_size ({self._limit:,} bytes)")
+            raise StoreFull(f"the undo store would pass undo_max_size ({self._limit:,} bytes)")
 
     def _note(self, *records: Record) -> None:
         """Write now or, on a full disk, ahead of the next record."""

@@ -82,7 +82,7 @@ class Cells:
         if request.cell:
             others = [cell for cell in recorder.cells if cell != request.cell]
             await self._tell_gates(others[-1] if others else None)
-        if request.shows_output and (note := recorder.scratch.note(context.claim.project)):
+        if request.shows_output and (note := recorder.scratch.note()):
             context.gate.note(note)
         self._limits.advance()
         # If a gate was lost, the cell's own outcome is misleading: its writes may not have arrived.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..gates.channels.requests import Request, Stop, ticking
-from ..policy import Policy, show_duration
+from ..policy import Policy, raising, show_duration
 
 GRACE = 4.0
 IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
@@ -164,17 +164,16 @@ class Clocks:
             return _trip(INTERRUPT, 0, "KeyboardInterrupt", "The cell was stopped.", "", request)
         if (limit := self.limit(request)) is None or request.elapsed < limit:
             return None
-        own = "the call's `timeout`, which stands in for " if self._own_limit(request) else ""
         what = f"The cell ran for longer than its limit of {show_duration(limit)}."
-        advice = f"Raise {own}`cell_timeout`{',' * bool(own)} to allow more time."
+        advice = raising("cell_timeout", limit)
+        if self._own_limit(request):
+            advice = "Raise the call's `timeout`, which stands in for `cell_timeout`, to allow more time."
         return _trip("cell_timeout", limit, "CellTimeout", what, advice, request)
 
     def _task_trip(self, request: Request | None) -> Trip:
         limit, gap = self.task_timeout or 0.0, show_duration(self._policy.task_gap)
         what = f"This run of cells used up its limit of {show_duration(limit)}."
-        advice = (
-            f"Cells run again after a pause of {gap} or a restart. Raise `task_timeout` to allow more time."
-        )
+        advice = f"Cells run again after a pause of {gap} or a restart. {raising('task_timeout', limit)}"
         return _trip("task_timeout", limit, "TaskTimeout", what, advice, request)
 
 
@@ -223,6 +222,6 @@ class Lifetime:
             return None
         text = (
             f"The sandbox reached its lifetime of {show_duration(self.limit)}. {LOST} Restart the kernel to "
-            "go on, or raise `lifetime`."
+            f"go on. {raising('lifetime', self.limit)}"
         )
         return Trip("lifetime", self.limit, Stop("SandboxExpired", text))

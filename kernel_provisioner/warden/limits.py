@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ..errors import Code, SandboxError
 from ..gates.channels.requests import Request, Stop
-from ..policy import show_size
+from ..policy import raising, show_size
 from ..protocol.agent import Ping, StopCell
 from ..protocol.base import Done
 from .clocks import INTERRUPT, LOST, Trip
@@ -27,7 +27,7 @@ def boot_time() -> float:
 def out_of_memory(recorder: Recorder, limit: int | None) -> Stopped:
     """Log that the sandbox ran out of memory, and return the event that ends it."""
     what = f"its memory limit of {show_size(limit)}" if limit else "memory"
-    text = f"The sandbox ran out of {what}. {LOST} Raise `memory` to allow more."
+    text = f"The sandbox ran out of {what}. {LOST}" + (f" {raising('memory', limit)}" if limit else "")
     recorder.limit("memory", limit, "destroyed", text)
     return Stopped(Ending("memory", Stop("SandboxOutOfMemory", text)))
 

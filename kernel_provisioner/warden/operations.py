@@ -124,6 +124,7 @@ class Operations:
             allow_hosts=tuple(sandbox.allowed),
             ceilings=claim.ceilings,
             boot=sandbox.boot,
+            persisted=sandbox.layout.persisted,
             gpus=sandbox.prepared.gpus,
             weaker=tuple(sandbox.weaker),
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..audit import AuditError, AuditLog
+from ..policy import raising
 from ..protocol.gates import Record
 from ..protocol.launch import Claim
 from ..protocol.worker import Prepared
@@ -24,9 +25,11 @@ class Recorder:
 
     def __init__(self, state: Path, claim: Claim, on_failure: Callable[[AuditError], None]) -> None:
         self.log = AuditLog.open(state, claim.id, max_size=claim.policy.audit_max_size)
+        if limit := claim.policy.audit_max_size:
+            self.log.when_full = raising("audit_max_size", limit)
         self.cells: list[int] = []  # The cells that are running, in the order in which they began.
         self.secrets: list[str] = []  # They are masked, because a person may paste one into a cell.
-        self.scratch = ScratchNotes()
+        self.scratch = ScratchNotes(claim.policy, claim.project, Path(claim.environ.get("HOME") or "/"))
         self._claim = claim
         self._last_cell = self.log.last_cell
         self._on_failure = on_failure

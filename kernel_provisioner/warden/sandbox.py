@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import os
+import shlex
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -24,6 +24,7 @@ from ..protocol.launch import Claim, Order
 from ..protocol.worker import LayOut, Prepared, Restore
 from ..sanitize import guest_environment
 from ..system.logs import ignoring
+from .mounts import offline_variables
 from .worker import Worker
 
 # The cgroup's limit on tasks is a backstop, and reaching it kills gVisor. The runtime needs threads of its
@@ -110,15 +111,19 @@ class Sandbox:
     def claim_gates(self, claim: Claim, scratch: str, state: Path, growth: int) -> None:
         """Put the limits in force and set the gates to work. The guest knows nothing of it yet."""
         policy = claim.policy
+        claim.remedies.use()
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         self.layout = layout = self.worker.call(LayOut(claim, scratch))
         self._disk = layout.fds
         self._shares = {str(number): share for number, share in enumerate(layout.shares)}
-        guarded = replace(policy, protect=(*layout.protect, *policy.protect))
         folders = layout.environments, str(state / "undo" / claim.id), str(state)
+        for_notes = self._order.home, claim.remedies
+        places = tuple(place for _, place in layout.aliases)
         self._sharing = self.files.request(
-            gates.ClaimFiles(claim.id, guarded, self._shares, *folders, growth, claim.debug)
+            gates.ClaimFiles(
+                claim.id, policy, self._shares, *folders, growth, claim.debug, *for_notes, places
+            )
         )
         user = claim.environ, self._order.home, self._order.python
         shared = [share.path for share in layout.shares if share.area != "scratch"]
@@ -138,13 +143,15 @@ class Sandbox:
                 await self.change_rule(claim, change)
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(claim.policy.outputs) | variables(claim.policy, claim.environ)
+        env = offline_variables(self.layout.shares, claim.policy, self.allowed) | env
         env |= network.env | {"PWD": claim.cwd}
         env.pop("LD_LIBRARY_PATH", None)  # The kernel has it from its start, with a GPU's libraries added.
         request = agent.ClaimGuest(
             shares=[(name, share.target) for name, share in self._shares.items() if not share.direct],
+            aliases=self.layout.aliases,
             image_paths=self.layout.image_paths,
             machine=msgspec.structs.replace(self.layout.machine, time=time.time()),
-            restarted=claim.restart,
+            restarted=claim.restart or self.layout.persisted is not None,
             network=network.guest,
             cwd=claim.cwd,
             env=env,
@@ -153,9 +160,17 @@ class Sandbox:
         )
         moving = self.agent.request(request)
         self.files.request(gates.MeasureDisk())  # The first cell would otherwise wait for this.
-        if (await self.agent.within(self.patience, moving)).cold:
-            self.kernel.close()
-            await self._accept_kernel()
+        try:
+            if (await self.agent.within(self.patience, moving)).cold:
+                self.kernel.close()
+                await self._accept_kernel()
+        except SandboxError as error:
+            if self.layout.persisted is None:
+                raise
+            clear = f"jupyter sandbox persist clear {shlex.quote(claim.project or '')}"
+            raise SandboxError(
+                f"{str(error).rstrip('.')}. If what earlier kernels left is the cause, `{clear}` removes it."
+            ) from error
         while self._ports:
             self._ports.popitem()[1].close()
 

@@ -1,11 +1,17 @@
-"""Notices files in scratch space that look like results, which a person would not expect to lose. No I/O."""
+"""Notices results and packages in scratch space, which a person would not expect to lose. No I/O."""
 
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..images.host import LAYER
+from ..policy import Policy, remedy
+from ..policy.mounts import Mount, shortened, with_entry
 from ..policy.project import GUEST_HOME
+from ..policy.remedies import is_grantable
+from ..policy.settings import PERSISTABLE
 
 _HOME = f"{GUEST_HOME}/"
 _TEMPORARY = ("/tmp/", "/var/tmp/")
@@ -15,6 +21,7 @@ _RESULTS = re.compile(
     r"|keras|db|sqlite|duckdb|png|jpg|svg|pdf|html|ipynb|mp4)",
     re.IGNORECASE,
 )
+_INSTALLED = re.compile(rf"{LAYER}/lib(64)?/[^/]+/site-packages/[^/]+\.dist-info(/|$)")
 _GENERATED = (".", "tmp", "pip-", "pytest-", "ipykernel_", "joblib_", "torchinductor_", "dask-", "ray")
 # Libraries download into these folders of home, and do so again when the files are gone.
 _CACHES = frozenset({"nltk_data", "scikit_learn_data", "seaborn-data", "tensorflow_datasets", "gensim-data"})
@@ -39,7 +46,10 @@ def _place(path: str) -> str | None:
 class ScratchNotes:
     """Each temporary folder, the home folder and each folder directly in it gets at most one note."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy, project: str | None, home: Path) -> None:
+        self._policy, self._project, self._home = policy, project, home
+        self._lasting = {*policy.persist} if project else set()
+        self._installed = self._told_of_packages = False
         self._new: dict[str, None] = {}
         self._noted: set[str] = set()
 
@@ -48,6 +58,7 @@ class ScratchNotes:
         op, path, to = fields.get("op"), fields.get("path"), fields.get("to")
         if fields.get("area") != "scratch" or fields.get("verdict") != "allowed" or not isinstance(path, str):
             return
+        self._installed |= bool(_INSTALLED.match(to if isinstance(to, str) else path))
         if op in ("delete", "rename"):
             self._new.pop(path, None)
         if op == "rename" and isinstance(to, str):
@@ -62,17 +73,44 @@ class ScratchNotes:
     def _add(self, path: str) -> None:
         if len(self._new) < _MAX_FILES and len(self._noted) < _MAX_PLACES and len(path) <= _MAX_PATH:
             place = _place(path)
-            if place and place not in self._noted:
+            if (
+                place
+                and place not in self._noted
+                and not ("home" in self._lasting and place.startswith(_HOME))
+            ):
                 self._new[path] = None
 
-    def note(self, project: str | None) -> str | None:
+    def note(self) -> str | None:
         """The note for the files that have appeared since the last call and are still there, if any."""
+        return " ".join(filter(None, (self._for_results(), self._for_packages()))) or None
+
+    def _for_results(self) -> str | None:
         new, self._new = list(self._new), {}
         if not new:
             return None
         self._noted.update(filter(None, map(_place, new)))
         what = f"{new[0]!r} is" if len(new) == 1 else f"{new[0]!r} and other new files are"
-        keep = f"save or copy it to the project, {project}" if project else "read it out before then"
-        return (
+        keep = (
+            f"save or copy it to the project, {self._project}" if self._project else "read it out before then"
+        )
+        text = (
             f"{what} in scratch space, which is deleted when the kernel shuts down. To keep a file, {keep}."
         )
+        folder = (_place(new[0]) or "").removeprefix(_HOME)
+        if new[0].startswith(_HOME) and folder and folder.isprintable():
+            mount = Mount(str(self._home / folder), writable=True)
+            if is_grantable("mounts", [str(mount)]):
+                value = with_entry(self._policy.mounts, mount, self._home)
+                purpose = f"To save in your own {shortened(mount.path, self._home)!r} from now on"
+                text += " " + remedy("mounts", value, purpose=purpose, granted=[str(mount)])
+        return text
+
+    def _for_packages(self) -> str | None:
+        wanted = [each for each in PERSISTABLE if each == "packages" or each in self._policy.persist]
+        if not self._installed or self._told_of_packages or "packages" in self._lasting:
+            return None
+        self._told_of_packages = True
+        text = "Packages that you install here are deleted when the kernel shuts down."
+        if self._project and is_grantable("persist", wanted):
+            text += f" {remedy('persist', wanted, purpose='To keep them')} Install them once more after that."
+        return text

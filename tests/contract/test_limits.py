@@ -35,7 +35,7 @@ def test_a_cell_is_interrupted_at_its_limit_and_destroyed_if_it_will_not_stop(st
     kernel = start(cell_timeout=BRIEF)
     footprint = Footprint.of(kernel.id, sandbox_home)
     assert_stopped(
-        kernel.run(f"{PLAIN}\nx = 5\nwhile True: pass"), "CellTimeout", "survived", "`cell_timeout`"
+        kernel.run(f"{PLAIN}\nx = 5\nwhile True: pass"), "CellTimeout", "survived", "`cell_timeout = "
     )
     assert kernel.value("x") == 5
     assert_stopped(kernel.run(DEAF), "CellTimeout", "lost")
@@ -62,7 +62,7 @@ def test_processes_disk_cpus_and_memory_are_bounded(start):
     kernel.value("os.sync(); os.remove('/tmp/big')")
     kernel.value("with open('big', 'wb') as f: f.truncate(24 * 2**20)")
     hog = kernel.run("hoard = [bytearray(b'x') * 2**24 for _ in range(128)]")
-    assert_stopped(hog, "SandboxOutOfMemory", "512MiB", "`memory`", "lost")
+    assert_stopped(hog, "SandboxOutOfMemory", "512MiB", "`memory = ", "lost")
     assert {("processes", "refused"), ("memory", "destroyed")} <= set(tripped(kernel))
 
 

@@ -182,9 +182,9 @@ def test_a_refused_change_raises_or_fails_its_cell(start, project):
     kernel = start(disk="32MiB")
     kernel.value("%xmode Minimal\nimport os; file = open('plain', 'r+b')")
     for code, reason in (
-        ("file.truncate(1 << 30)", "`disk`"),
-        ("os.truncate('plain', 1 << 30)", "`disk`"),
-        ("os.posix_fallocate(file.fileno(), 0, 1 << 30)", "`disk`"),
+        ("file.truncate(1 << 30)", "`disk = "),
+        ("os.truncate('plain', 1 << 30)", "`disk = "),
+        ("os.posix_fallocate(file.fileno(), 0, 1 << 30)", "`disk = "),
         ("os.chmod('plain', 0o4755)", "setuid"),
         ("os.chmod('.envrc', 0o755)", "rule '.envrc'"),
         ("os.utime('.envrc', (1, 1))", "rule '.envrc'"),
@@ -206,7 +206,7 @@ def test_a_refused_change_raises_or_fails_its_cell(start, project):
     fill = "file.truncate(os.statvfs('.').f_bavail * 4096 - (1 << 16))\n"
     result = kernel.run(f"{fill}{MAP.format('sparse')}memory[: 1 << 21] = b'x' * (1 << 21)")
     assert result.error == outcome(kernel) == "FileChangeRefused"
-    assert "'sparse'" in result.reply["evalue"] and "`disk`" in result.reply["evalue"]
+    assert "'sparse'" in result.reply["evalue"] and "`disk = " in result.reply["evalue"]
 
 
 @pytest.mark.parametrize("then", ["a cell", "a restart"])

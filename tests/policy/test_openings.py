@@ -2,7 +2,8 @@
 
 import pytest
 
-from kernel_provisioner.policy import PolicyError, check_ceiling, remedies, remedy
+from kernel_provisioner.policy import PolicyError, check_ceiling, remedy
+from kernel_provisioner.policy.remedies import Remedies
 
 WIDE = 'ports = "any"\npersist = true\noutputs = "unfiltered"\nmounts = ["~/out:rw", "~/in"]'
 
@@ -77,7 +78,7 @@ def test_a_link_to_a_folder_that_is_named_like_a_mode_is_not_writable(machine):
 
 
 def test_a_remedy_is_a_line_that_loads(machine):
-    remedies.use_places({})
+    Remedies().use()
     secrets = {"KEY": {"env": "KEY", "hosts": ["example.org"]}}
     for name, value in (("mounts", ['~/a "b"\\é:rw']), ("persist", True), ("secrets", secrets)):
         _, line, rest = remedy(name, value).split("`")

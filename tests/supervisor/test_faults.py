@@ -89,7 +89,7 @@ def test_a_stalled_gate_does_not_stop_the_clock(start, sandbox_home):
 def test_a_log_that_is_full_stops_the_sandbox(start):
     kernel = start(audit_max_size="64KiB")
     result = kernel.run("import os\nfor n in range(100_000): os.mkdir(f'/tmp/{n}')")
-    assert_stopped(result, "SandboxLost", "`audit_max_size`")
+    assert_stopped(result, "SandboxLost", "`audit_max_size = ")
     eventually(lambda: "reason" in kernel.records()[-1])  # The cell is answered before the log is closed.
     assert kernel.records()[-1]["reason"] == "audit"
 

@@ -70,7 +70,7 @@ def test_a_task_stops_the_cell_aborts_the_queue_and_ends_after_the_gap(start):
     cells = [kernel.client.execute(code, stop_on_error=False) for code in ("x = 1", SPIN, "x = 2")]
     first, second, third = map(kernel.result, cells)
     assert first.error is None and third.reply["status"] == "aborted"
-    assert_stopped(second, "TaskTimeout", "3s", "survived", "`task_timeout`")
+    assert_stopped(second, "TaskTimeout", "3s", "survived", "`task_timeout = ")
     assert_stopped(kernel.run("x = 3"), "TaskTimeout")
     assert kernel.reply(kernel.client.complete("x."))["ename"] == "TaskTimeout"  # It would run code.
     assert kernel.reply(kernel.client.kernel_info())["status"] == "ok"
@@ -92,7 +92,7 @@ def test_an_expired_sandbox_holds_nothing_and_is_revived_only_by_a_restart(start
     kernel = start(lifetime=8)
     footprint = Footprint.of(kernel.id, sandbox_home)
     result = kernel.run("import time; time.sleep(600)")
-    assert_stopped(result, "SandboxExpired", "8s", "`lifetime`")
+    assert_stopped(result, "SandboxExpired", "8s", "`lifetime = ")
     assert "reaches its lifetime" in result.stderr
     eventually(lambda: not any(map(alive, footprint.processes[1:])))
     eventually(lambda: not any(path.exists() for path in footprint.paths[1:]))

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ...errors import SandboxError
@@ -108,11 +108,14 @@ class _Microvm(Machine):
         self._vmm.load()
         return self._vmm.accept(self._agent)
 
-    def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], MachineSetup]:
+    def attach_scratch(
+        self, folder: Path, limit: int | None, without: Collection[str]
+    ) -> tuple[list[Share], MachineSetup]:
         file = scratch_disk.provide(folder, limit, self._state)
         path = self._vmm.lend(file, scratch_disk.NAME)
         self._vmm.call("PATCH", f"/drives/{SCRATCH}", drive_id=SCRATCH, path_on_host=path)
-        return [], MachineSetup(file.stat().st_size, ("/tmp", HOME, LAYER), seeded=(LAYER,))
+        folders = tuple(each for each in ("/tmp", HOME, LAYER) if each not in without)
+        return [], MachineSetup(file.stat().st_size, folders, seeded=(LAYER,))
 
     def kill(self) -> None:
         self._vmm.kill()

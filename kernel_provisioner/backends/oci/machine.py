@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 from ...errors import SandboxError
@@ -64,11 +65,15 @@ class OciMachine(Machine):
         self._image.write(self._scratch.make_blank() / "env", beneath=LAYER)
         return self._control
 
-    def attach_scratch(self, folder: Path, limit: int | None) -> tuple[list[Share], MachineSetup]:
+    def attach_scratch(
+        self, folder: Path, limit: int | None, without: Collection[str]
+    ) -> tuple[list[Share], MachineSetup]:
         direct = self._scratch_is_direct
-        return self._scratch.shares(folder, direct), MachineSetup(
-            binds=tuple(_SCRATCH.items()) if direct else ()
-        )
+        shares = [
+            each for each in self._scratch.shares(folder, direct) if direct or each.target not in without
+        ]
+        binds = tuple((name, target) for name, target in _SCRATCH.items() if direct and target not in without)
+        return shares, MachineSetup(binds=binds)
 
     def kill(self) -> None:
         self._process.kill()

@@ -57,7 +57,7 @@ class Appends:
     def is_append(self, handle: Handle, fd: int, offset: int, size: int, flags: int) -> bool:
         """Call once for each write that does not come from a memory mapping."""
         found = bool(flags & os.O_APPEND)
-        if self._gvisor and not found and handle.node.share.area == "project":
+        if self._gvisor and not found and not handle.node.share.is_private:
             found = self._aims_at_end(handle, offset) and not fills_a_gap(fd, offset, size)
         is_cut = is_first_piece(offset, size) or size > wire.MAX_DATA - _PAGE
         handle.appends = handle.appends + 1 if found else 0

@@ -3,15 +3,19 @@
 import os
 import stat
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...notebook_marks import Marks
 from ...protocol.gates import ClaimFiles
 from ...storage.quota import BLOCK
 from ...system.symlinks import join, relative
+from ...undo import mount_store
 from .beneath import walk
+from .caches import mirror
 from .guards.authored import Authored
 from .guards.notebooks import Notebooks
+from .guards.persisted import PersistedGuard
 from .guards.project import ProjectGuard
 from .guards.project_lock import ProjectLock
 from .guards.readonly import MountGuard, ReadOnlyGuard, ReadOnlyProjectGuard
@@ -22,32 +26,50 @@ from .tree import Inode, Share, inode_of, open_folder
 
 
 def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
-    shares = [Share.open(name, each.area, each.path, each.target) for name, each in claim.shares.items()]
-    project = next((share for share in shares if share.area == "project"), None)
-    for share, each in zip(shares, claim.shares.values(), strict=True):
+    shares = {
+        name: Share.open(name, each.area, each.path, each.target, each.writable, each.persists)
+        for name, each in claim.shares.items()
+    }
+    projects = sorted((each for each in shares.values() if each.is_project), key=lambda each: -len(each.path))
+    caches = {each.mirrors for each in claim.shares.values()}
+    rules: dict[Share, Rules] = {}
+    surveys: dict[Share, Survey] = {}
+    for name, share in sorted(shares.items(), key=lambda each: len(each[1].path)):  # Outer ones come first.
+        asked = claim.shares[name]
         if share.area == "scratch":
-            if not each.writable:
-                share.guard = ReadOnlyGuard("scratch")
-            _make_mount_points(share, shares, claim.environments)
+            if asked.persists or not asked.writable:
+                share.guard = PersistedGuard(share) if asked.persists else ReadOnlyGuard("scratch")
             continue
-        rules = _rules(share, claim)
-        if share is not project:
-            share.guard = MountGuard(share, rules, project)
+        outer = None
+        if share.area == "mount" and asked.writable:
+            outer = next((each for each in reversed(rules) if relative(share.path, each.path)), None)
+        if outer in surveys:
+            surveys[outer].wait()
+        inherited = (rules[outer], os.path.relpath(share.path, outer.path)) if outer else None
+        rules[share] = own = _rules(share, claim, inherited)
+        if not share.is_project:
+            share.guard = MountGuard(share, own, projects, share.target in caches)
             continue
-        authored = Authored(Path(claim.undo, "authored.json"))
-        survey = Survey(share, rules, authored, report.note)
-        if each.writable:
+        store = Path(claim.undo) if share.area == "project" else mount_store(Path(claim.undo), share.path)
+        authored = Authored(store / "authored.json")
+        surveys[share] = survey = Survey(share, own, authored, report.note)
+        if asked.writable:
             lock = ProjectLock(share.fd, Path(claim.state))
             notebooks = Notebooks(share.path, Marks(Path(claim.state)))
-            share.guard = ProjectGuard(share, rules, survey, authored, lock, notebooks)
+            share.guard = ProjectGuard(share, own, survey, authored, lock, notebooks)
         else:
-            share.guard = ReadOnlyProjectGuard(rules, survey)
-    return shares
+            share.guard = ReadOnlyProjectGuard(own, survey)
+    for name, share in shares.items():
+        if cache := claim.shares[name].mirrors:
+            mirror(next(each for each in shares.values() if each.target == cache), share)
+        if share.area == "scratch":
+            _make_mount_points(share, list(shares.values()), [*claim.environments, *claim.aliases])
+    return list(shares.values())
 
 
-def _make_mount_points(scratch: Share, shares: list[Share], environments: list[str]) -> None:
+def _make_mount_points(scratch: Share, shares: list[Share], folders: list[str]) -> None:
     """Left to the agent, those in scratch space would show in the log as the code's doing."""
-    points = dict.fromkeys(environments, True) | {each.target: each.leaf == "." for each in shares}
+    points = dict.fromkeys(folders, True) | {each.target: each.leaf == "." for each in shares}
     for target, is_folder in points.items():
         way = ""
         for name in filter(None, (path := relative(target, scratch.target) or "").split("/")):
@@ -63,8 +85,11 @@ def _make_mount_points(scratch: Share, shares: list[Share], environments: list[s
                     os.close(folder)
 
 
-def _rules(share: Share, claim: ClaimFiles) -> Rules:
-    rules = Rules(share, claim.policy)
+def _rules(share: Share, claim: ClaimFiles, outer: tuple[Rules, str] | None) -> Rules:
+    asked = claim.shares[share.name]
+    rules = Rules(share, replace(claim.policy, protect=(*asked.protect, *claim.policy.protect)), outer)
+    for folder in asked.read_only:
+        rules.read_only.add(folder, "mounts")
     if state := relative(os.path.realpath(claim.state), share.path):
         rules.hidden.add(state, "the state of jupyter-sandbox")
     for environment in claim.environments:

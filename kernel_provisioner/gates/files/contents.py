@@ -120,7 +120,7 @@ class Contents:
         status = os.fstat(fd)
         if status.st_size != node.told_size:  # Linux would stop reading at the size that it has cached.
             self._tree.outdate(node)
-        if node.share.area == "scratch":
+        if node.share.is_private:
             is_cached = self._reading.is_alone(node, status)
         else:
             is_cached = node.read_version == status.st_ctime_ns
@@ -170,12 +170,12 @@ class Contents:
             raise wire.error(errno.EINVAL)
         (node, fd), handle = self._writable(handle_id), self._handles.get(handle_id)
         held = self._appends.held
-        if how & wire.FROM_CACHE and node.share.area == "project":  # Linux keeps the size after such a write.
+        if how & wire.FROM_CACHE and not node.share.is_private:  # Linux keeps the size after such a write.
             self._tree.outdate(node)
         is_append = not how & wire.FROM_CACHE and self._appends.is_append(handle, fd, offset, size, flags)
         if is_append and held and held.handle is handle:
             return wire.WRITE_OUT.pack(self._append_rest(held, fd, data))
-        may_hold = is_append and node.share.area == "project" and is_first_piece(offset, size)
+        may_hold = is_append and not node.share.is_private and is_first_piece(offset, size)
         may_hold &= not self._is_direct(handle.access)
         if held and (may_hold or held.handle.inode == handle.inode):
             self.write_held()
@@ -218,7 +218,7 @@ class Contents:
                 offset = aim
                 path, status, start, holes, filled = self._admit(node, fd, offset, data, announce=False)
             written = append(fd, data) if offset is None else os.pwrite(fd, data, offset)
-            node.cached &= node.share.area == "scratch"  # Linux drops the size and times by itself.
+            node.cached &= node.share.is_private  # Linux drops the size and times by itself.
             length = max(status.st_size, written and start + written)
             self._quota.resized(node.share, node.inode, length, holes - filled)
             self._finish(node, fd, path, filled + length - status.st_size)
@@ -253,12 +253,12 @@ class Contents:
     def fsync(self, id: int, body: memoryview) -> bytes:
         handle, data_only = wire.FSYNC_IN.unpack_from(body)
         found = self._handles.get(handle)
-        if found.node.share.area == "project":  # Scratch space does not outlive the machine.
+        if not found.node.share.is_private:  # Scratch space does not outlive the machine.
             (os.fdatasync if data_only & 1 else os.fsync)(self._handles.fd(found))
         return b""
 
     def fsyncdir(self, id: int, body: memoryview) -> bytes:
-        if id != wire.ROOT and (node := self._tree.node(id)).share.area == "project":
+        if id != wire.ROOT and not (node := self._tree.node(id)).share.is_private:
             folder, _ = self._tree.folder(node)
             os.fsync(self._tree.borrow(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)))
         return b""
@@ -286,7 +286,7 @@ class Contents:
                 )
                 self._set_times(node, accessed, modified)
         status = self._reading.status(node)
-        if node.kind != stat.S_IFREG or node.share.area == "scratch":
+        if node.kind != stat.S_IFREG or node.share.is_private:
             return self._reading.attributes(node, status)
         # Linux takes the time in this reply without dropping its cached pages, and would so miss a write
         # that the host made just before. No caller sees this reply, so it has a wrong time that expires at
@@ -366,7 +366,7 @@ class Contents:
             if error.errno != errno.ESTALE:
                 raise
         status = os.fstat(fd := self._handles.held(node))
-        if node.share.area == "scratch" or (status.st_nlink == 0 and node.share.area == "project"):
+        if node.share.area == "scratch" or (status.st_nlink == 0 and node.share.is_project):
             return None, status
         # The host has moved it, or it lives on under another name. That name is the one to judge.
         path = find_name(node.share, fd, self._found.get(node.inode))

@@ -31,6 +31,7 @@ from ...storage.quota import Quota
 from ...system import logs
 from ...system.locks import Turn
 from . import wire
+from .advice import Advice
 from .claim import measure, open_shares
 from .report import Report
 from .scratch import Calls, Changes
@@ -196,13 +197,15 @@ class _Gate:
             raise SandboxError("it is claimed already")
         self._claimed = True
         logs.serve_kernel(claim.id, claim.debug)
+        claim.remedies.use()
+        self._report.advice = Advice(claim)
         self._quota.begin(claim.policy.disk, claim.growth)
         self._shares = open_shares(claim, self._report)
         direct = [share for share in self._shares if claim.shares[share.name].direct]
         for share in self._shares:
             if share.area == "scratch":
                 self._quota.include(partial(measure, share))
-            elif share.area == "project":
+            elif share.is_project:
                 self._undo.watch(share, Path(claim.undo), claim.policy)
             if share not in direct:
                 self._tree.add(share)

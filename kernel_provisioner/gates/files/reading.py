@@ -59,7 +59,7 @@ class Reading:
         """The reply, and for how many seconds it lets the name be cached."""
         seconds = self._seconds(node, status)
         name_seconds: float
-        if node.share.area == "scratch":
+        if node.share.is_private:
             name_seconds = seconds
         elif node.kind == stat.S_IFDIR:
             name_seconds = SECONDS if node.parent is None or self._watch.promise(node.parent) else 0
@@ -82,11 +82,11 @@ class Reading:
         is_folder = node.kind == stat.S_IFDIR
         if not is_folder and not self.is_alone(node, status):
             return 0
-        if node.share.area != "scratch" and not self._watch.promise(node if is_folder else node.parent):
+        if not node.share.is_private and not self._watch.promise(node if is_folder else node.parent):
             return 0
         node.cached = True
         node.told_until += SECONDS
-        return _SCRATCH_SECONDS if node.share.area == "scratch" else SECONDS
+        return _SCRATCH_SECONDS if node.share.is_private else SECONDS
 
     def status(self, node: Node) -> os.stat_result:
         node.share.guard.seen(node.inode)
@@ -113,7 +113,7 @@ class Reading:
         if (status := existing(folder, name)) is not None:
             rule = parent.share.guard.hiding(path, stat.S_ISDIR(status.st_mode))
             if rule is None:
-                if parent.share.area == "scratch" or stat.S_ISDIR(status.st_mode):
+                if parent.share.is_private or stat.S_ISDIR(status.st_mode):
                     return self.entry(self._tree.found(parent, name, status), status)
                 parent.share.guard.seen(inode_of(status))
                 return self._pinned_entry(parent, folder, name, path)
@@ -146,7 +146,9 @@ class Reading:
         return self.attributes(node, self.status(node))
 
     def readlink(self, id: int, body: memoryview) -> bytes:
-        if pin := self._pins.get(node := self._tree.node(id)):  # gVisor reads a link through a descriptor.
+        node = self._tree.node(id)
+        self._report.read_link(node.share, node.last_path())
+        if pin := self._pins.get(node):  # gVisor reads a link through a descriptor.
             return os.fsencode(os.readlink("", dir_fd=pin.fd))
         folder, name, _, _ = self._tree.locate(node)
         return os.fsencode(os.readlink(name, dir_fd=folder))
@@ -182,5 +184,5 @@ class Reading:
         if id == wire.ROOT:
             return wire.STATFS_OUT.pack(0, 0, 0, 0, 0, BLOCK, wire.MAX_NAME, BLOCK)
         share = self._tree.node(id).share
-        total, free = self._quota.blocks(os.statvfs(share.fd), share.area != "mount")
+        total, free = self._quota.blocks(os.statvfs(share.fd), share.area != "mount" or share.is_project)
         return wire.STATFS_OUT.pack(total, free, free, total, free, BLOCK, wire.MAX_NAME, BLOCK)

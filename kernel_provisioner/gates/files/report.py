@@ -11,6 +11,7 @@ from typing import Any
 
 from ...ipc.link import Link
 from ...protocol.gates import FailCell, Grown, Note, Record, ToFilesGate
+from .advice import Advice
 from .guards.base import Refusal, quoted
 from .tree import Share
 
@@ -25,6 +26,7 @@ def _named(share: Share, path: str) -> str:
 
 class Report:
     def __init__(self, link: Link[ToFilesGate]) -> None:
+        self.advice: Advice | None = None  # It is set at the claim.
         self._link = link
         self._notes: set[str] = set()
         self._reason: str | None = None  # Why the request that is being answered was refused.
@@ -58,14 +60,19 @@ class Report:
             self._written[share, path] = total + size
 
     def refused(self, share: Share, op: str, path: str, refusal: Refusal, to: str | None = None) -> None:
-        remedy = f" The setting `{refusal.setting}` can lift it." if refusal.setting else ""
-        self._reason = f"{_named(share, path)} {refusal.reason} (rule {quoted(refusal.rule)}).{remedy}"
+        remedy = self.advice and self.advice.for_refusal(share, path, refusal)
+        self._reason = f"{_named(share, path)} {refusal.reason} (rule {quoted(refusal.rule)})."
+        self._reason += f" {remedy}" if remedy else ""
         if not self._is_new(op, share, path, to, refusal.rule):
             return
         self._file(share, op, path, "denied", {"rule": refusal.rule} | ({"to": to} if to else {}))
         # Python tries to cache bytecode beside each module, and is content when it cannot.
         if "__pycache__" not in path:
             self.note(self._reason)
+
+    def read_link(self, share: Share, path: str) -> None:
+        if note := self.advice and self.advice.for_link(share, path):
+            self.note(note)
 
     def take_reason(self) -> str | None:
         """The sentence that explains the latest refusal, if it has not been taken yet."""

@@ -60,16 +60,23 @@ class Share:
     fd: int  # The shared folder, or the folder that holds the shared file.
     leaf: str  # The share's own name within ``fd``.
     guard: Guard = field(default_factory=Guard)
+    is_project: bool = False  # The project or a writable mount: it has the project's rules, count and undo.
+    is_private: bool = False  # Scratch space that nothing but this guest changes, and that does not persist.
 
     @classmethod
-    def open(cls, name: str, area: str, path: str, target: str) -> "Share":
+    def open(
+        cls, name: str, area: str, path: str, target: str, writable: bool = False, persists: bool = False
+    ) -> "Share":
         path = os.path.realpath(path, strict=True)
         folder, leaf = (path, ".") if os.path.isdir(path) else os.path.split(path)
-        return cls(name, area, path, target, os.open(folder, _FOLDER), leaf)
+        share = cls(name, area, path, target, os.open(folder, _FOLDER), leaf)
+        share.is_project = area == "project" or (area == "mount" and writable)
+        share.is_private = area == "scratch" and not persists
+        return share
 
     def shown(self, path: str) -> str:
         """``path`` as records and notes give it."""
-        if self.area == "scratch":
+        if self.area == "scratch" or (self.area == "mount" and self.is_project):
             return join(self.target, path) if path else self.target
         return path or self.leaf
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ...policy import Policy
-from ...undo import CannotKeep, Recorder
+from ...policy import Policy, raising
+from ...undo import CannotKeep, Recorder, is_over_limit, mount_store
 from .guards.base import Refusal
 from .report import Report
 from .tree import Share
@@ -17,12 +17,17 @@ class UndoHooks:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._policy = Policy()
-        self._recorder: Recorder | None = None
+        self._recorders: dict[Share, Recorder] = {}
         self._refusing = False
 
     def watch(self, project: Share, store: Path, policy: Policy) -> None:
         self._policy, self._refusing = policy, policy.profile != "notebook"
-        self._recorder = Recorder(store, Path(project.path), policy.undo_max_size, self._refusing, project.fd)
+        if project.area == "mount":
+            store = mount_store(store, project.path)
+        recorder = Recorder(store, Path(project.path), policy.undo_max_size, self._refusing, project.fd)
+        for other in self._recorders.values():
+            recorder.share_limit(other)
+        self._recorders[project] = recorder
 
     def before_change(self, share: Share, path: str, contents: bool = True) -> None:
         self._keep(share, lambda recorder: recorder.before_change(path, contents))
@@ -35,8 +40,8 @@ class UndoHooks:
 
     def after_change(self, share: Share, path: str, fd: int) -> None:
         """Note how the guest left a file, so that a further difference is known to be from outside."""
-        if self._recorder and share.area == "project":
-            self._recorder.after_change(path, fd)
+        if recorder := self._recorders.get(share):
+            recorder.after_change(path, fd)
 
     def before_link(self, share: Share, old: str, new: str) -> None:
         self._keep(share, lambda recorder: recorder.before_link(old, new))
@@ -48,36 +53,37 @@ class UndoHooks:
         self._keep(share, lambda recorder: recorder.before_rename(old, new))
 
     def after_vacating(self, share: Share, path: str) -> None:
-        if self._recorder and share.area == "project":
-            self._recorder.after_vacating(path)
+        if recorder := self._recorders.get(share):
+            recorder.after_vacating(path)
 
     def begin(self, cell: int | None) -> None:
-        if self._recorder:
-            self._recorder.begin(cell)
+        for recorder in self._recorders.values():
+            recorder.begin(cell)
 
     def is_unsettled(self) -> bool:
-        return self._recorder is not None and self._recorder.unsettled
+        return any(recorder.unsettled for recorder in self._recorders.values())
 
     def settle(self) -> None:
-        if self._recorder:
-            self._recorder.settle()
+        for recorder in self._recorders.values():
+            recorder.settle()
 
     def settle_if_due(self) -> None:
-        if self._recorder:
-            self._recorder.settle_if_due()
+        for recorder in self._recorders.values():
+            recorder.settle_if_due()
 
     def close(self) -> None:
-        if self._recorder:
-            self._recorder.close()
+        for recorder in self._recorders.values():
+            recorder.close()
 
     def _keep(self, share: Share, call: Callable[[Recorder], None]) -> None:
-        if self._recorder is None or share.area != "project":
+        if (recorder := self._recorders.get(share)) is None:
             return
         try:
-            call(self._recorder)
+            call(recorder)
         except CannotKeep as error:
             text = "".join(each if each.isprintable() else "?" for each in str(error)[:_MAX_TEXT])
-            if self._refusing:
-                raise Refusal("undo", f"stays as it is. {text.rstrip('.')}") from None
             limit = self._policy.undo_max_size
-            self._report.limit("undo_max_size", limit, "noted", f"{text} The change went ahead.")
+            advice = f" {raising('undo_max_size', limit)}" if limit and is_over_limit(error) else ""
+            if self._refusing:
+                raise Refusal("undo", f"stays as it is. {text}{advice}".rstrip(".")) from None
+            self._report.limit("undo_max_size", limit, "noted", f"{text} The change went ahead.{advice}")

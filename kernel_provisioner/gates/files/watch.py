@@ -46,7 +46,7 @@ class Watch:
 
     def add(self, folder: Node, fd: int) -> None:
         """Call before looking into a folder. If it cannot be watched, nothing in it is cached."""
-        if folder in self._watches or folder.share.area == "scratch":
+        if folder in self._watches or folder.share.is_private:
             return
         if self.fd is None:
             if (opened := linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:

@@ -38,7 +38,7 @@ def test_scratch_and_project_share_the_limit(gate):
     status = os.statvfs(gate.inside)
     assert (status.f_blocks * BLOCK, status.f_bavail * BLOCK) == (MIB, MIB // 2 - BLOCK)
     full((gate.inside / "b").write_bytes, bytes(MIB // 2))
-    assert gate.records("limit", limit="disk", value=MIB) and "`disk`" in gate.notes()[0]
+    assert gate.records("limit", limit="disk", value=MIB) and '`disk = "2MiB"`' in gate.notes()[0]
     (gate.tmp / "a").unlink()
     assert settles_at(gate, BLOCK + (gate.project / "b").stat().st_size)
     (gate.inside / "b").write_bytes(bytes(MIB // 2))

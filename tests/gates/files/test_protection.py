@@ -82,9 +82,9 @@ def test_hidden_files_are_invisible_and_looking_for_one_is_noted(new_gate, proje
     for folder in (gate.inside, gate.root / "mount0"):
         assert not any((folder / name).exists() for name in (".env", "a.secret") * 2)
     assert len(gate.notes()) == len(gate.records(op="lookup", verdict="denied")) == 4
-    assert (
-        gate.notes()[0] == "'.env' is hidden from the sandbox (rule '.env'). The setting `hide` can lift it."
-    )
+    assert gate.notes()[0].startswith("'.env' is hidden from the sandbox (rule '.env').")
+    assert '`hide = ["*.secret", "!/.env"]` in ~/.jupyter/sandbox.toml' in gate.notes()[0]
+    assert "remove that entry from `hide`" in gate.notes()[1]
     refused(open, gate.inside / ".env", "w")
     refused(os.rename, gate.inside / "seen", gate.inside / ".env")
     refused(os.rename, gate.inside / "keys", gate.inside / "moved")

@@ -1,6 +1,7 @@
 """A refusal says which setting can lift it, so that no caller has to read its reason."""
 
 import os
+import re
 
 import pytest
 
@@ -24,16 +25,16 @@ def test_the_setting_that_can_lift_a_refusal(refusal, setting):
 
 
 @pytest.mark.parametrize(
-    "old, new, setting",
+    "old, new, setting, lifted",
     [
-        ("plain", ".env", "hide"),
-        ("plain", ".envrc", "protect"),
-        ("keys", "moved", "hide"),
-        ("mine.ipynb", "moved", "protect"),
+        ("plain", ".env", "hide", ".env"),
+        ("plain", ".envrc", "protect", ".envrc"),
+        ("keys", "moved", "hide", "keys/.env"),
+        ("mine.ipynb", "moved", "protect", "mine.ipynb"),
     ],
 )
-def test_a_refused_move_names_the_setting_that_can_lift_it(new_gate, project, old, new, setting):
+def test_a_refused_move_names_the_setting_that_can_lift_it(new_gate, project, old, new, setting, lifted):
     plant(project, {"plain": "", "keys/.env": "", "mine.ipynb": ""})
     gate = new_gate().mount().claim(protect=["*.ipynb"])
     refused(os.rename, gate.inside / old, gate.inside / new)
-    assert gate.notes()[-1].endswith(f"The setting `{setting}` can lift it.")
+    assert re.search(rf'To lift that, put `{setting} = \[.*"!/{re.escape(lifted)}"\]` in ', gate.notes()[-1])

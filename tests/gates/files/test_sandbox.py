@@ -85,7 +85,7 @@ def test_the_disk_limit_and_undo_of_removing_everything(start, project):
     (project / "link").symlink_to("a")
     before, kernel = snapshot(project), start(disk=1000 * BLOCK)
     result = kernel.run("with open('/tmp/big', 'wb') as file: file.write(bytes(5_000_000))")
-    assert result.reply["evalue"].startswith("[Errno 28]") and "`disk`" in result.stderr
+    assert result.reply["evalue"].startswith("[Errno 28]") and "`disk = " in result.stderr
     kernel.value("!rm -rf /tmp/big ./*; echo new > a")
     assert list(snapshot(project)) == ["a"]
     assert command("undo", kernel.id).returncode == 0

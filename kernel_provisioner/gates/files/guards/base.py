@@ -27,7 +27,8 @@ class Refusal(Exception):
     reasons ``HIDDEN`` and ``PROTECTED`` imply it; a caller that adds words to one of them must pass it.
     """
 
-    def __init__(self, rule: str, reason: str, setting: str | None = None) -> None:
+    def __init__(self, rule: str, reason: str, setting: str | None = None, path: str | None = None) -> None:
+        self.path = path  # The name that is hidden or protected, if the operation was on another one.
         self.rule = rule
         self.reason = reason
         self.setting = None if rule in _SHARE_RULES else setting or _SETTING_OF_REASON.get(reason)

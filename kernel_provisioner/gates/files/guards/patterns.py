@@ -36,6 +36,12 @@ HIDDEN = (
     *("kaggle.json", "*.tfstate", "*.tfstate.backup"),
 )
 
+# The files in which tools keep a login beside their cache. No pattern lifts these.
+TOKENS = (
+    *("token", "tokens", "*[._-]token", "*[._-]tokens", "token.json", "*[._-]token.json", "auth.json"),
+    *("credentials", "credentials.*", "cookies", "cookies.*"),
+)
+
 _RECENT = 64  # The size of the cache. Checking one change looks up the same few paths several times.
 _WILDCARDS = re.compile(r"[*?/]")
 
@@ -104,3 +110,4 @@ class Patterns:
 
 BUILT_IN_PROTECTED = Patterns(PROTECTED)
 BUILT_IN_HIDDEN = Patterns(HIDDEN)
+CACHE_TOKENS = Patterns(TOKENS)

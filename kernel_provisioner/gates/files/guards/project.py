@@ -209,7 +209,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
             rule = self._check_name(new, stat.S_ISDIR(status.st_mode))
         except Refusal as refusal:
             reason = f"cannot be moved to {quoted(new)}, which {refusal.reason}"
-            raise Refusal(refusal.rule, reason, refusal.setting) from None
+            raise Refusal(refusal.rule, reason, refusal.setting, new) from None
         if rule and (status.st_nlink > 1 or not stat.S_ISREG(status.st_mode)):
             raise Refusal(rule, "cannot become a protected kind of file, as it is a link")
         if rule == git.CONFIG:
@@ -234,7 +234,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
                     self._check_arrival(path, arrival, status, None)
                 except Refusal as refusal:
                     reason = f"cannot be moved: {quoted(path)} {refusal.reason}"
-                    raise Refusal(refusal.rule, reason, refusal.setting) from None
+                    raise Refusal(refusal.rule, reason, refusal.setting, refusal.path or path) from None
             if not is_folder and is_notebook(arrival):
                 notebooks.append(arrival)
             if entry.is_symlink() and (target := self._survey.view(path)) is not None:

@@ -6,6 +6,7 @@ from typing import NoReturn
 from ....system.symlinks import join, relative
 from ..tree import Inode, Share
 from .base import HIDDEN, PROTECTED, Guard, Refusal
+from .patterns import CACHE_TOKENS
 from .rules import Rules
 from .survey import Survey
 
@@ -42,20 +43,29 @@ class ReadOnlyGuard(Guard):
 class MountGuard(ReadOnlyGuard):
     """Hides files by name only, because a mount may be a data set that is too large to survey."""
 
-    def __init__(self, share: Share, rules: Rules, project: Share | None) -> None:
+    def __init__(self, share: Share, rules: Rules, projects: list[Share], is_cache: bool) -> None:
         super().__init__("mounts")
         self._share = share
         self._rules = rules
-        self._project = project
+        self._projects = [each for each in projects if relative(each.path, share.path) is not None]
+        self._is_cache = is_cache
 
     def hiding(self, path: str, is_folder: bool) -> str | None:
-        if self._project and (inside := relative(join(self._share.path, path), self._project.path)):
-            return self._project.guard.hiding(inside, is_folder)
+        if self._is_cache and not is_folder and (rule := CACHE_TOKENS.match(path.rpartition("/")[2], False)):
+            return rule
+        if found := self._in_a_project(path):
+            return found[0].guard.hiding(found[1], is_folder)
         return self._rules.hiding(path, is_folder)
 
     def read(self, path: str, inode: Inode) -> None:
-        if self._project and (inside := relative(join(self._share.path, path), self._project.path)):
-            self._project.guard.read(inside, inode)
+        if found := self._in_a_project(path):
+            found[0].guard.read(found[1], inode)
+
+    def _in_a_project(self, path: str) -> tuple[Share, str] | None:
+        for project in self._projects:
+            if inside := relative(join(self._share.path, path), project.path):
+                return project, inside
+        return None
 
 
 class ReadOnlyProjectGuard(ReadOnlyGuard):

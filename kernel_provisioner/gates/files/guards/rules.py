@@ -45,8 +45,10 @@ class Anchors:
 
 
 class Rules:
-    def __init__(self, share: Share, policy: Policy) -> None:
+    def __init__(self, share: Share, policy: Policy, outer: "tuple[Rules, str] | None" = None) -> None:
+        """``outer`` gives the rules of a share that holds this one, and this one's path there."""
         self._root = share.fd
+        self._outer = outer
         self._hide = Patterns(policy.hide, BUILT_IN_HIDDEN)
         # This pattern exempts authored files, so it must not take the place of a stricter rule that also
         # matches, as `.ipynb_checkpoints` does. It is therefore applied last, with the patterns that lift it.
@@ -54,6 +56,7 @@ class Rules:
         self._notebooks = Patterns(each for each in policy.protect if each == NOTEBOOK or each[0] == "!")
         self.hidden = Anchors()
         self.protected = Anchors()
+        self.read_only = Anchors()  # The read-only mounts inside a writable one. No pattern lifts these.
         # Only the environments that the warden named. The guest could fake any other.
         self.environments = Anchors()
         self.hidden_inodes: dict[Inode, str] = {}  # Hidden files that have other names.
@@ -63,6 +66,8 @@ class Rules:
     def hiding(self, path: str, is_folder: bool) -> str | None:
         if _UNDO_TEMPORARY in path.lower():
             return _UNDO_TEMPORARY + "*"
+        if self._outer and path and (rule := self._outer[0].hiding(join(self._outer[1], path), is_folder)):
+            return rule
         for name in self._names(path) if self.detours else (path,):
             if (rule := self._hide.match(name, is_folder)) is not None:
                 # Built-in patterns must not hide an environment called .env, or the certificates in it.
@@ -72,7 +77,12 @@ class Rules:
 
     def protecting(self, path: str, is_folder: bool) -> str | None:
         """The rule that protects ``path``. The rules in ``AUTHORABLE`` exempt files that this kernel made."""
-        if rule := self._protecting(path, is_folder):
+        outer = (
+            self._outer[0].protecting(join(self._outer[1], path), is_folder) if self._outer and path else None
+        )
+        if outer and outer not in AUTHORABLE:
+            return outer
+        if rule := self._protecting(path, is_folder) or outer:
             return rule
         is_protected = not is_folder and is_notebook(path) and self._notebooks.match(path, False) == NOTEBOOK
         return NOTEBOOK if is_protected else None
@@ -80,6 +90,8 @@ class Rules:
     def _protecting(self, path: str, is_folder: bool) -> str | None:
         if not path:
             return None
+        if rule := self.read_only.covering(path):
+            return rule
         for name in self._names(path) if self.detours else (path,):
             if (rule := self._protect.match(name, is_folder)) is not None:
                 return self._beneath_lift(name, rule, is_folder) if rule[0] == "!" else rule
@@ -99,7 +111,9 @@ class Rules:
 
     def passing_through(self, path: str) -> str | None:
         """A rule for something beneath ``path``. A link at ``path`` would replace what that rule covers."""
-        lists = (self._protect, self._hide, self.protected, self.environments, self.hidden)
+        if self._outer and (rule := self._outer[0].passing_through(join(self._outer[1], path))):
+            return rule
+        lists = (self._protect, self._hide, self.protected, self.read_only, self.environments, self.hidden)
         return next(filter(None, (each.passing_through(path) for each in lists)), None)
 
     def lift(self, path: str, is_folder: bool) -> str | None:

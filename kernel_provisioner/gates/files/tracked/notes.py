@@ -52,14 +52,14 @@ class GitNotes:
     def __init__(self, report: Report, repositories: Repositories) -> None:
         self._report = report
         self._repositories = repositories
-        self._locks: dict[str, _Lock] = {}  # By the lock's path.
+        self._locks: dict[tuple[Share, str], _Lock] = {}  # By the lock's path.
         self._stale: set[str] = set()  # The paths that git went on without.
 
     def created(self, share: Share, path: str) -> None:
         """Called after the guest has made a file whose path ends in ``LOCK``."""
-        if share.area != "project" or not (found := self._repositories.at(share, path.removesuffix(LOCK))):
+        if not share.is_project or not (found := self._repositories.at(share, path.removesuffix(LOCK))):
             return
-        lock = self._locks[path] = _Lock(found)
+        lock = self._locks[share, path] = _Lock(found)
         if len(self._locks) > _MAX_LOCKS:
             del self._locks[next(iter(self._locks))]
         # Only a lock's holder may replace the index, so this is the one that the lock will replace.
@@ -68,19 +68,21 @@ class GitNotes:
 
     def refused(self, share: Share, path: str) -> None:
         """Called when the guest was refused a change at ``path``."""
-        if self._locks and share.area == "project" and ".git" not in path.split("/"):
+        if self._locks and share.is_project and ".git" not in path.split("/"):
             for repository in self._repositories.above(share, path):
-                if (lock := self._locks.get(repository.folder + LOCK)) and len(lock.refused) < _MAX_PATHS:
+                if (lock := self._locks.get((share, repository.folder + LOCK))) and len(
+                    lock.refused
+                ) < _MAX_PATHS:
                     lock.refused.add(path)
 
     def removed(self, share: Share, path: str) -> None:
         """Called after the guest has deleted a file whose path ends in ``LOCK``."""
-        if share.area == "project" and (lock := self._locks.pop(path, None)):
+        if share.is_project and (lock := self._locks.pop((share, path), None)):
             self._note(_STOPPED, lock.refused)
 
     def renamed(self, share: Share, path: str) -> None:
         """Called after the guest has renamed a file whose path ends in ``LOCK``."""
-        if share.area != "project" or not (lock := self._locks.pop(path, None)):
+        if not share.is_project or not (lock := self._locks.pop((share, path), None)):
             return
         behind, staged = set(lock.refused), set()
         for changed, old, new in self._changes(share, lock):

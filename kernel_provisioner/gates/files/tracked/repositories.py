@@ -57,7 +57,9 @@ class Index:
 
 class Repositories:
     def __init__(self) -> None:
-        self._indexes: OrderedDict[str, Index] = OrderedDict()  # By git folder, the longest unused first.
+        self._indexes: OrderedDict[tuple[Share, str], Index] = (
+            OrderedDict()
+        )  # The longest unused comes first.
 
     def above(self, share: Share, path: str) -> Iterator[Repository]:
         """Yield each repository whose working tree holds ``path``, the nearest first."""
@@ -82,7 +84,7 @@ class Repositories:
         return Repository(top, folder) if top else None
 
     def index(self, share: Share, repository: Repository) -> Index:
-        cached = self._indexes.pop(repository.folder, None)
+        cached = self._indexes.pop((share, repository.folder), None)
         with _opened(share, f"{repository.folder}/index", after_survey=False) as fd:
             if fd is None:
                 return Index({})
@@ -92,7 +94,7 @@ class Repositories:
                 config = _text(share, f"{_common(share, repository)}/config")
                 data = os.pread(fd, min(status.st_size, index.MAX_BYTES + 1), 0)
                 cached = Index(index.parse(data, 32 if _SHA256.search(config) else 20), stamp)
-        self._indexes[repository.folder] = cached
+        self._indexes[share, repository.folder] = cached
         while (
             len(self._indexes) > _MAX_CACHED
             or sum(len(each.entries) for each in self._indexes.values()) > index.MAX_ENTRIES

@@ -94,14 +94,16 @@ class StandIns:
 
         ``rule`` hides what is there on the host. It is None if nothing is there.
         """
-        if share.area != "project" or not (rule or _could_be_hidden(share, path)):
+        if not share.is_project or not (rule or _could_be_hidden(share, path)):
             return None
         try:
             if (version := self._find(share, path)) is None:
                 return None
             if not (rule := rule or share.guard.hiding(path, stat.S_ISDIR(version.mode))):
                 return None
-            node = self._nodes.pop(version.id, None) or self._new(share, version, rule)
+            node = self._nodes.pop(version.id, None)
+            if node is None or node.share is not share:
+                node = self._new(share, version, rule)
         except Unreadable as error:
             if rule is None:
                 return None
@@ -117,7 +119,7 @@ class StandIns:
     def listed(self, share: Share, path: str) -> tuple[int, int] | None:
         """Return the inode number and kind of the stand-in for a hidden name, if it has one."""
         try:
-            version = self._find(share, path) if share.area == "project" else None
+            version = self._find(share, path) if share.is_project else None
         except Unreadable:
             return None
         return (version.id, stat.S_IFMT(version.mode)) if version else None

@@ -35,7 +35,7 @@ def test_the_limit_is_shared_with_the_project_and_shown(small):
     assert total == 20 * MIB and 7 * MIB < free < 8 * MIB
     for path in ("b", "/home/sandbox/b"):
         result = small.run(WRITE.format(path, 12 * MIB))
-        assert result.reply["evalue"].startswith("[Errno 28]") and "`disk`" in result.stderr
+        assert result.reply["evalue"].startswith("[Errno 28]") and "`disk = " in result.stderr
     small.value("os.remove('/tmp/a')\n" + WRITE.format("b", 12 * MIB))
 
 
@@ -57,7 +57,7 @@ def test_a_mapping_keeps_a_deleted_file_charged(small):
 
 def test_a_refused_truncate_fails_the_cell(small):
     result = small.run(f"with open('/tmp/a', 'wb') as file: file.truncate({30 * MIB})")
-    assert result.error == "FileChangeRefused" and "`disk`" in result.reply["evalue"]
+    assert result.error == "FileChangeRefused" and "`disk = " in result.reply["evalue"]
 
 
 def test_files_and_their_charge_survive_a_crash(small):

@@ -1,0 +1,39 @@
+"""What ``persist`` keeps for a user's projects, and clearing it."""
+
+from pathlib import Path
+
+from ..errors import SandboxError
+from ..storage.persist import Store, stores
+from . import sandboxes
+
+
+def of_folder(state: Path, folder: Path) -> list[Store]:
+    """The stores of the nearest project at or above ``folder``, the one that was used last first."""
+    found = [each for each in stores(state) if folder.is_relative_to(each.about.project)]
+    nearest = max((each.about.project for each in found), key=len, default=None)
+    return sorted(
+        (each for each in found if each.about.project == nearest), key=Store.last_used, reverse=True
+    )
+
+
+def set_aside(found: list[Store]) -> list[Store]:
+    """Those that a store for a later Python, or for a later folder at that path, has replaced."""
+    latest = {each.about.purpose: each for each in sorted(found, key=Store.last_used)}
+    return [each for each in found if each not in latest.values()]
+
+
+def clear(state: Path, chosen: list[Store], restarting: str | None = None) -> None:
+    """Remove stores that no kernel uses, other than the one that the caller is about to restart."""
+    errors: list[SandboxError] = []
+    names = {each.name for each in chosen}
+    users = [
+        each.id
+        for each in sandboxes.running(state, on_silent=errors.append)
+        if each.status.persisted in names and each.id != restarting and not each.status.reason
+    ]
+    if errors:  # The silent one may be using it.
+        raise errors[0]
+    if users:
+        raise SandboxError(f"Nothing was cleared. Shut down these kernels first: {', '.join(users)}.")
+    for store in chosen:
+        store.remove()
