@@ -119,10 +119,10 @@ class Sandbox:
         self._shares = {str(number): share for number, share in enumerate(layout.shares)}
         folders = layout.environments, str(state / "undo" / claim.id), str(state)
         for_notes = self._order.home, claim.remedies
-        places = tuple(place for _, place in layout.aliases)
+        aliases = tuple(place for _, place in layout.aliases)
         self._sharing = self.files.request(
             gates.ClaimFiles(
-                claim.id, policy, self._shares, *folders, growth, claim.debug, *for_notes, places
+                claim.id, policy, self._shares, *folders, growth, claim.debug, *for_notes, aliases
             )
         )
         user = claim.environ, self._order.home, self._order.python

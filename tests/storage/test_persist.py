@@ -74,9 +74,8 @@ def test_the_first_install_without_it_gives_a_line_that_works(kernel):
 
 def test_a_store_that_stops_the_kernel_names_the_way_out(start, project):
     kernel = start(persist="packages")
-    kernel.value(
-        "import site; open(site.getsitepackages(['/opt/sandbox-env'])[0] + '/a.pth', 'w').write('import os; os._exit(1)')"
-    )
+    kernel.value("import site; folder = site.getsitepackages(['/opt/sandbox-env'])[0]")
+    kernel.value("open(folder + '/a.pth', 'w').write('import os; os._exit(1)')")
     kernel.stop(now=False)
     with pytest.raises(SandboxError, match=f"`jupyter sandbox persist clear {project}` removes it"):
         start(persist="packages")
