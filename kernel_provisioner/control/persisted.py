@@ -16,6 +16,11 @@ def of_folder(state: Path, folder: Path) -> list[Store]:
     )
 
 
+def of_kernel(state: Path, kernel_id: str) -> Store | None:
+    name = sandboxes.get(kernel_id, state).status.persisted
+    return next((each for each in stores(state) if each.name == name), None) if name else None
+
+
 def set_aside(found: list[Store]) -> list[Store]:
     """Those that a store for a later Python, or for a later folder at that path, has replaced."""
     latest = {each.about.purpose: each for each in sorted(found, key=Store.last_used)}

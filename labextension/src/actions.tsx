@@ -19,7 +19,11 @@ const TIME_LIMITS: Record<TimeLimit, string> = {
 const EXTRA_SECONDS = [60, 300, 1800, 3600, 4 * 3600, 24 * 3600];
 const NOTIFICATION = { autoClose: 6_000 };
 
-async function attempt(kernel: KernelModel, failure: string, work: () => Promise<unknown>): Promise<void> {
+export async function attempt(
+  kernel: KernelModel,
+  failure: string,
+  work: () => Promise<unknown>,
+): Promise<void> {
   try {
     await work();
   } catch (error) {

@@ -4,6 +4,7 @@ import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
 export interface Status {
+  started: number;
   state: 'idle' | 'busy';
   isolation: string;
   profile: string;
@@ -181,6 +182,15 @@ export class Api {
 
   stop(id: string): Promise<unknown> {
     return this.post(['kernels', id, 'stop'], {});
+  }
+
+  /** The bytes of each part that outlasts the kernel, or null if none does. */
+  persisted(id: string): Promise<{ sizes: Record<string, number> | null }> {
+    return this.poll(['kernels', id, 'persisted']);
+  }
+
+  clearPersisted(id: string): Promise<unknown> {
+    return this.post(['kernels', id, 'persisted', 'clear'], {});
   }
 
   logs(): Promise<{ logs: Log[]; more: boolean }> {

@@ -9,6 +9,7 @@ import { inert, isolationName, size, timeLeft } from '../format';
 import type { KernelModel } from '../kernel-model';
 import { summaryOf } from '../kernel-summary';
 import { Alert, IconButton } from './components';
+import { Persisted } from './persisted';
 
 const NEARLY_FULL = 0.85;
 const NEARLY_OVER = 60; // Seconds.
@@ -45,7 +46,8 @@ function bytes(used: number, limit: number | null): string {
   return limit === null ? `${size(used)}, no limit` : `${size(used)} of ${size(limit)}`;
 }
 
-function Facts({ kernel, status }: { kernel: KernelModel; status: Status }): React.JSX.Element {
+function Facts(props: { kernel: KernelModel; status: Status; restart?: () => unknown }): React.JSX.Element {
+  const { kernel, status } = props;
   const timer = (name: string, setting: TimeLimit, left: number | null, what: string) => (
     <Fact name={name}>
       <span className="jp-Sandbox-fill" data-tone={left !== null && left < NEARLY_OVER ? 'warning' : 'plain'}>
@@ -110,6 +112,7 @@ function Facts({ kernel, status }: { kernel: KernelModel; status: Status }): Rea
         limit={status.disk_limit}
         text={bytes(status.disk, status.disk_limit)}
       />
+      <Persisted {...props} />
       {timer('Lifetime', 'lifetime', time_left, 'the sandbox')}
       {taskFirst && timer('Task', 'task_timeout', task_left, 'this run of cells')}
       {cell_left !== null && timer('Cell', 'cell_timeout', cell_left, 'the running cell')}
@@ -133,7 +136,7 @@ export function Overview(props: { kernel: KernelModel; restart?: () => unknown }
         </strong>
         {status && <span className="jp-Sandbox-quiet">{inert(status.profile)} profile</span>}
       </div>
-      {status && <Facts kernel={kernel} status={status} />}
+      {status && <Facts kernel={kernel} status={status} restart={restart} />}
       {!status && (kernel.error ? <Alert tone="denied">{text} Trying again…</Alert> : <p>{text}</p>)}
       {kernel.logRemoved && <Alert tone="denied">{text}</Alert>}
       {restart && kernel.needsRestart && (
