@@ -102,9 +102,10 @@ endif
 $(NODE_MODULES): labextension/package-lock.json
 	cd labextension && npm ci --loglevel error
 
-$(PANEL)/package.json: $(NODE_MODULES) $(shell find $(addprefix labextension/,src style schema *.json) -type f) | install
+$(PANEL)/package.json: $(NODE_MODULES) $(shell find $(addprefix labextension/,src style schema nbconvert *.json *.mjs) -type f) | install
 	cd labextension && npm run --silent build
 	rm -rf $(PANEL) && mkdir -p $(dir $(PANEL)) && cp -R labextension/dist $(PANEL)
+	mkdir -p .venv/share/jupyter/nbconvert/templates && cp -R labextension/nbconvert/* .venv/share/jupyter/nbconvert/templates
 
 lint-panel: $(NODE_MODULES)
 	cd labextension && npm run --silent lint

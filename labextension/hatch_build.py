@@ -12,7 +12,8 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _INSTALLED = "share/jupyter/labextensions/jupyter-sandbox"
-_SOURCES = ("src/**/*", "style/*", "schema/*", "package*.json", "tsconfig.json")
+_SOURCES = ("src/**/*", "style/*", "schema/*", "package*.json", "tsconfig.json", "build-outputs.mjs")
+_EXPORT = "share/jupyter/nbconvert/templates/{}/display_priority.j2"
 
 
 class PanelHook(BuildHookInterface):
@@ -33,11 +34,14 @@ class PanelHook(BuildHookInterface):
             build_data["artifacts"].append("/labextension/dist")
         else:
             build_data["shared_data"][str(folder / "dist")] = _INSTALLED
+            for template in ("lab", "classic"):
+                source = folder / "nbconvert" / template / "display_priority.j2"
+                build_data["shared_data"][str(source)] = _EXPORT.format(template)
 
 
 def _is_built(folder):
     entry = next(folder.glob("dist/static/remoteEntry.*.js"), None)
-    if entry is None:
+    if entry is None or not (folder / "dist/static/outputs/LICENSES.txt").exists():
         return False
     if (folder.parent / "PKG-INFO").exists():  # An sdist, whose files' times mean nothing.
         return True

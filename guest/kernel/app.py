@@ -158,7 +158,7 @@ class _Kernel:
         if request["processes"]:
             resource.setrlimit(resource.RLIMIT_NPROC, (request["processes"],) * 2)
         self._invalidate_import_caches()
-        if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") == "interactive":
+        if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") != "unfiltered":
             plots.install()
             self._preloader.on_reveal.append(plots.adapt)
         shell = self.app.shell

@@ -1,20 +1,29 @@
-"""Makes plotly, bokeh and altair write outputs that need nothing but themselves.
+"""Makes plotly, altair and bokeh write outputs that the host can show with no network.
 
-With ``outputs = "interactive"`` each output runs in a frame of its own with no network. By default these
-libraries load their scripts from a CDN, or from an earlier output. This is a convenience: the host
-isolates whatever arrives.
+By default these libraries load their scripts from a CDN, or from an earlier output. plotly and altair are
+made to send only a chart's specification, which the Sandbox extension draws. With ``outputs = "interactive"``
+bokeh puts its scripts in each output, and so do the other two if the user picks the renderer "sandbox". This
+is a convenience: the host checks or isolates whatever arrives.
 """
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Container
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable
 
 _MARGIN = 24  # Pixels around a plot, so that its frame needs no scroll bar.
+# The renderers that notebooks commonly ask for by name, and that would send a script.
+_PLOTLY_SCRIPTED = ("notebook", "notebook_connected", "colab", "kaggle", "iframe", "iframe_connected")
+_ALTAIR_SCRIPTED = ("default", "html", "colab", "kaggle")
+
+
+def _mode() -> str:
+    return os.environ.get("JUPYTER_SANDBOX_OUTPUTS", "safe")
 
 
 def _show(html: str, height: float) -> None:
@@ -24,19 +33,25 @@ def _show(html: str, height: float) -> None:
 
 
 def _plotly(module: Any) -> None:
-    io = importlib.import_module("plotly.io")
-    base = importlib.import_module("plotly.io.base_renderers").ExternalRenderer
+    base = importlib.import_module("plotly.io._base_renderers").ExternalRenderer
 
     def render(self: Any, figure: dict[str, Any]) -> None:
         height = figure.get("layout", {}).get("height") or 450
-        config = getattr(self, "config", None)  # Set by fig.show(config=...).
-        _show(io.to_html(figure, config, full_html=False, default_height=height, validate=False), height)
+        # A frame may not download, so the camera button would do nothing. fig.show(config=...) sets the rest.
+        config = {"modeBarButtonsToRemove": ["toImage"], **(self.config or {})}
+        to_html = importlib.import_module("plotly.io").to_html
+        _show(to_html(figure, config, full_html=False, default_height=height, validate=False), height)
 
     module.renderers["sandbox"] = type("FrameRenderer", (base,), {"render": render, "config": None})()
-    module.renderers.default = "sandbox"
+    for name in _PLOTLY_SCRIPTED:
+        module.renderers[name] = module.renderers["plotly_mimetype"]
+    module.renderers.default = module.renderers.default or "plotly_mimetype"
 
 
 def _bokeh(module: Any) -> None:
+    if _mode() != "interactive":
+        return
+
     def show(plot: Any, state: Any, notebook_handle: Any = None) -> None:
         embed = importlib.import_module("bokeh.embed")
         inline = importlib.import_module("bokeh.resources").INLINE
@@ -47,15 +62,27 @@ def _bokeh(module: Any) -> None:
 
 
 def _altair(module: Any) -> None:
+    to_bundle, to_html = module.renderers._plugins["mimetype"], module.renderers._plugins["html"]
+
+    def specify(spec: dict[str, Any], embed_options: Any = None, **_: Any) -> Any:
+        if embed_options:
+            meta = spec.get("usermeta", {})
+            options = {**embed_options, **meta.get("embedOptions", {})}
+            spec = {**spec, "usermeta": {**meta, "embedOptions": options}}
+        return to_bundle(spec)
+
     def render(spec: dict[str, Any], **options: Any) -> Any:
         if importlib.util.find_spec("vl_convert") is None:
             return {"text/plain": "Altair needs its scripts at hand here: %pip install vl-convert-python"}
-        html = module.renderers._plugins["html"](spec, **{**options, "template": "inline"})
+        html = to_html(spec, **{**options, "template": "inline"})
         height = spec.get("height")
         return html, {"text/html": {"height": (height if isinstance(height, int) else 300) + 100}}
 
     module.renderers.register("sandbox", render)
-    module.renderers.enable("sandbox")
+    for name in _ALTAIR_SCRIPTED:
+        module.renderers.register(name, specify)
+    if module.renderers.active in _ALTAIR_SCRIPTED:
+        module.renderers.enable(module.renderers.active, **module.renderers.options)
 
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
@@ -69,7 +96,7 @@ def _adapt(name: str) -> None:
     try:
         _ADAPTERS[name](sys.modules[name])
     except Exception as error:  # The import must succeed even if the library's API has changed.
-        print(f"The sandbox cannot set {name} up for interactive output: {error!r}", file=sys.stderr)
+        print(f"The sandbox cannot set {name} up to show its plots: {error!r}", file=sys.stderr)
 
 
 class _Finder:

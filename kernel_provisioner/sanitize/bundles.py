@@ -3,13 +3,13 @@
 import hashlib
 from typing import Any
 
-from . import frames, markdown, markup, media, shapes, tex
+from . import charts, frames, markdown, markup, media, shapes, tex
 from .message import Report, TooCostly
 from .shapes import as_dict, pick
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
-_MAX_REMEMBERED = 4096  # Digests of HTML that we produced. An Output widget seldom holds more than a few.
+_MAX_REMEMBERED = 4096  # Digests of what we produced. An Output widget seldom holds more than a few.
 
 _RASTERS = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp"})
 _SCRIPTS = ("application/javascript", "text/javascript")
@@ -18,7 +18,7 @@ _MARKUP = frozenset({"text/html", "text/markdown", "text/latex", "image/svg+xml"
 _DATA = frozenset(
     {"application/json", "application/scrapbook.scrap.json+json", "application/scrapbook.scrap.text+json"}
 )
-_SCRIPTED_TYPES = ("application/vnd.plotly.", "application/vnd.bokehjs_", "application/vnd.vega", *_SCRIPTS)
+_SCRIPTED_TYPES = ("application/vnd.bokehjs_", "application/vnd.holoviews_", *_SCRIPTS)
 
 _VIEW = {"model_id": shapes.identifier, "version_major": shapes.integer, "version_minor": shapes.integer}
 _PICTURE: dict[str, shapes.Shape] = {
@@ -38,8 +38,8 @@ _METADATA: dict[str, dict[str, shapes.Shape]] = {
 class Bundles:
     def __init__(self, interactive: bool) -> None:
         self._interactive = interactive
-        # Digests of the HTML that we produced. An Output widget sends what it shows to the kernel, which
-        # sends it back. That HTML is already clean, and cleaning it again would add another box or frame.
+        # Digests of the HTML and the charts that we produced. An Output widget sends what it shows to the
+        # kernel, which sends it back. That is already clean, and cleaning HTML again would add another box.
         self._ours: dict[bytes, None] = {}
 
     def clean(self, holder: Any, report: Report) -> dict[str, Any]:
@@ -47,6 +47,8 @@ class Bundles:
         data, metadata = as_dict(as_dict(holder).get("data")), as_dict(as_dict(holder).get("metadata"))
         clean: dict[str, Any] = {}
         height = pick(metadata.get("text/html"), _PICTURE).get("height", frames.DEFAULT_HEIGHT)
+        if library := next(filter(None, map(charts.library_of, data)), None):
+            data = self._add_chart(clean, library, data, report)
         for mime, value in data.items():
             if mime not in _DATA and isinstance(value, list) and all(map(shapes.text, value)):
                 value = "".join(value)  # As a notebook file stores it.
@@ -54,13 +56,29 @@ class Bundles:
                 self._add(clean, mime, value, height, report)
             except TooCostly:
                 report.withhold("oversized output")
-        if data and not clean and report.withheld:
+        if (data or library) and not clean and report.withheld:
             clean["text/plain"] = report.show(report.withheld[-1].what)
         return {"data": clean, "metadata": _metadata(metadata) if metadata else {}}
+
+    def _add_chart(
+        self, clean: dict[str, Any], library: str, data: dict[str, Any], report: Report
+    ) -> dict[str, Any]:
+        """Add the bundle's chart. Returns the pictures of it, since its other forms only load a script."""
+        spec = next(value for mime, value in data.items() if charts.library_of(mime))
+        try:
+            if chart := charts.clean(library, spec, report):
+                clean[charts.CHART] = self._remember(chart, charts.CHART)
+                clean["text/plain"] = charts.description(library)
+        except TooCostly:
+            report.withhold("oversized output")
+        return {mime: value for mime, value in data.items() if mime.startswith("image/")}
 
     def _add(self, clean: dict[str, Any], mime: str, value: Any, height: float, report: Report) -> None:
         if isinstance(value, str):
             if mime == "text/plain" or (mime in _RASTERS and media.is_base64(value)):
+                clean[mime] = value
+                return
+            if mime == charts.CHART and _digest(value, mime) in self._ours:
                 clean[mime] = value
                 return
             if mime in _MARKUP:
@@ -96,22 +114,23 @@ class Bundles:
             # This comes last, so that Markdown with a heading is withheld if rendering it raises TooCostly.
             if inert:
                 clean[mime] = text
-        elif _digest(text) in self._ours:
+        elif _digest(text, mime) in self._ours:
             clean[mime] = text
         elif self._interactive and frames.has_script(text):
             clean[mime] = self._remember(frames.frame(text, height, report))
         else:
             clean[mime] = self._remember(markup.clean_html(text, report))
 
-    def _remember(self, html: str) -> str:
-        self._ours[_digest(html)] = None
+    def _remember(self, text: str, mime: str = "text/html") -> str:
+        self._ours[_digest(text, mime)] = None
         if len(self._ours) > _MAX_REMEMBERED:
             del self._ours[next(iter(self._ours))]
-        return html
+        return text
 
 
-def _digest(html: str) -> bytes:
-    return hashlib.sha256(html.encode(errors="surrogatepass")).digest()
+def _digest(text: str, mime: str) -> bytes:
+    """The type is part of it, because a chart's text may hold any markup and must never pass as HTML."""
+    return mime.encode() + hashlib.sha256(text.encode(errors="surrogatepass")).digest()
 
 
 def _metadata(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,8 @@ class OutputFilter:
     def __init__(self, mode: str) -> None:
         if mode not in ("safe", "interactive"):
             raise ValueError(f"outputs must be 'safe' or 'interactive', not {mode!r}")
-        self._bundles = Bundles(interactive=mode == "interactive")
+        self._interactive = mode == "interactive"
+        self._bundles = Bundles(self._interactive)
         self._widgets = Widgets(self._bundles)
         self._replies = Replies(self._bundles, self._widgets)
 
@@ -49,7 +50,7 @@ class OutputFilter:
 
     def filter(self, message: GuestMessage) -> Filtered:
         """Return what the client gets in place of ``message``. The argument is not modified."""
-        report = Report()
+        report = Report(self._interactive)
         if not isinstance(message.content, dict):
             message = GuestMessage(message.msg_type, {})
         clean = self._rebuild(message, report)

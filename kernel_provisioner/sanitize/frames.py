@@ -30,7 +30,7 @@ _SCRIPTED = re.compile(r"<script[\s>]|\son[a-z]{3,24}=", re.IGNORECASE)
 
 def guest_environment(mode: str) -> dict[str, str]:
     """Variables for the guest's kernel, which make plotting libraries write self-contained outputs."""
-    return {"JUPYTER_SANDBOX_OUTPUTS": mode} if mode == "interactive" else {}
+    return {} if mode == "safe" else {"JUPYTER_SANDBOX_OUTPUTS": mode}
 
 
 def has_script(html: str) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..policy import remedy
+
 
 @dataclass(slots=True)
 class GuestMessage:
@@ -28,7 +30,10 @@ class Filtered:
 
 
 _NOTES = {
-    "script": 'a script. Set outputs = "interactive" to run scripts in isolated frames.',
+    "script": "a script.",
+    "chart data": "a chart that loads its data by URL. Load the data in the cell, and give it to the chart.",
+    "chart link": "the links of a chart, which cannot open from its frame. Show them in a tooltip instead.",
+    "map tiles": "a map's tiles, which the browser would fetch. Outline maps need none.",
     "remote content": "content that the browser would fetch. Load it in the cell and display its bytes.",
     "link": "a link that is not to a web address. Open project files from the file browser.",
     "embedded content": "a frame, form or plug-in. Display plain HTML or an image instead.",
@@ -44,6 +49,8 @@ _NOTES = {
     "comm": "a message for a browser extension. Only the standard ipywidgets may use comms.",
     "message": "a message that is not part of the kernel protocol. Use display() instead.",
 }
+# What only ``outputs = "unfiltered"`` can show. A script is one of these where it cannot have a frame.
+_UNFILTERED = frozenset({"script", "map tiles", "output type", "widget", "comm"})
 
 # What one message may cost. Each is a few seconds of work at most, and far beyond what a browser
 # shows comfortably.
@@ -55,6 +62,7 @@ LIMITS = {
     "markdown": 256 << 10,  # Characters.
     "parsing": 2000,  # Milliseconds of processor time on Markdown; the longest ordinary text needs half.
     "frames": 64 << 20,  # Characters put in frames, with the libraries that each one needs.
+    "charts": 64 << 20,  # Characters of charts' specifications, with their data.
 }
 
 
@@ -62,27 +70,34 @@ class TooCostly(Exception):
     """A part of the message is over one of the limits."""
 
 
-def note(what: str) -> str:
-    return f"Withheld {_NOTES[what]}"
+def note(what: str, interactive: bool = False) -> str:
+    text = f"Withheld {_NOTES[what]}"
+    if what == "script" and not interactive:
+        return f"{text} Scripts can run in isolated frames. {remedy('outputs', 'interactive')}"
+    if what in _UNFILTERED:
+        risk = "To show it anyway, you must trust the code with your Jupyter login."
+        return f"{text} {risk} {remedy('outputs', 'unfiltered')}"
+    return text
 
 
 class Report:
     """What has been withheld from one message, and what the message has cost so far."""
 
-    __slots__ = ("_spent", "_withheld")
+    __slots__ = ("_interactive", "_spent", "_withheld")
 
-    def __init__(self) -> None:
+    def __init__(self, interactive: bool = False) -> None:
+        self._interactive = interactive
         self._withheld: dict[str, Withheld] = {}
         self._spent: dict[str, int] = {}
 
     def withhold(self, what: str) -> None:
         if what not in self._withheld:
-            self._withheld[what] = Withheld(what, note(what))
+            self._withheld[what] = Withheld(what, note(what, self._interactive))
 
     def show(self, what: str) -> str:
         """Withhold something, and return the note to put in its place."""
-        self._withheld[what] = Withheld(what, note(what), shown=True)
-        return f"[sandbox] {note(what)}"
+        self._withheld[what] = shown = Withheld(what, note(what, self._interactive), shown=True)
+        return f"[sandbox] {shown.note}"
 
     def spend(self, resource: str, amount: int) -> None:
         self._spent[resource] = spent = self._spent.get(resource, 0) + amount

@@ -58,5 +58,8 @@ class Markers:
             self.poke(notebook, index, route._replace(inspect=route.inspect and inspect))
             if self.has_fired(notebook, index, name):
                 fired.add(name)
+        for chart in page.locator("iframe[title=Chart]").all():
+            drawn = chart.content_frame.frame_locator("iframe").locator(".main-svg, svg.marks")
+            expect(drawn.first).to_be_attached()
         page.wait_for_timeout(1500)  # For requests and handlers still on their way.
         return fired | self.requested | set(page.evaluate("Object.keys(fired)"))

@@ -14,6 +14,8 @@ keep = []
 def raw(mime, value, **metadata): display({mime: value}, metadata=metadata, raw=True)
 def shown(widget): display(widget); return widget
 def send(widget, **state): widget.comm.send({"method": "update", "state": state, "buffer_paths": []})
+def plotly(trace={}, **layout): raw("application/vnd.plotly.v1+json", {"data": [trace], "layout": layout})
+def vega(**spec): raw("application/vnd.vegalite.v5+json", {"data": {"values": [{}]}, "mark": "point", **spec})
 def img(script): return f'<img src="data:," onerror="{script}">'
 """
 
@@ -92,6 +94,14 @@ thing = None""",
     "markdown-mermaid": Route(r"""Markdown('```mermaid\ngraph LR\nA["<img src=URL>"]\n```')"""),
     "mermaid": Route(r"""raw("text/vnd.mermaid", 'graph LR\nA["<img src=URL>"]')"""),
     "vega": Route('raw("application/vnd.vegalite.v5+json", {"data": {"url": "URL"}, "mark": "point"})'),
+    "vega-computed-image": Route(
+        """vega(mark="image", transform=[{"calculate": "'URL'", "as": "a"}],
+    encoding={"url": {"field": "a"}})"""
+    ),
+    "vega-input": Route('vega(params=[{"name": "a", "bind": {"input": "image", "src": "URL"}}])'),
+    "plotly-image": Route('plotly(images=[{"source": "URL"}])'),
+    "plotly-geojson": Route('plotly({"type": "choropleth", "geojson": "URL", "locations": ["a"], "z": [1]})'),
+    "plotly-style": Route("""plotly(title={"text": '<span style="cursor: url(URL), auto">x</span>'})"""),
     "tex-link": Route(r'Latex(r"$\href{URL}{go}$")', click="mjx-math a"),
     "tex-in-html": Route(r'HTML(r"$&#92;hr<wbr>ef{URL}{go}$")', click="mjx-math a"),
     "tex-redefine": Route(

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 PLOTLY = """
 import plotly.graph_objects as go
-go.Figure(go.Bar(x=["a", "b", "c"], y=[1, 3, 2]))
+go.Figure(go.Bar(x=["a", "b", "c"], y=[1, 3, 2])).show(renderer="sandbox")
 """
 BOKEH = """
 from bokeh.plotting import figure, output_notebook, show
@@ -15,6 +15,7 @@ show(plot)
 """
 ALTAIR = """
 import altair, pandas
+altair.renderers.enable("sandbox")
 altair.Chart(pandas.DataFrame({"x": list("abc"), "y": [1, 3, 2]})).mark_bar().encode(x="x", y="y")
 """
 # Each try is at the test's own server, or at a flag in the page.
@@ -48,7 +49,7 @@ def inside(output):
     return output.frame_locator("iframe").frame_locator("iframe")
 
 
-def test_plotly_bokeh_and_altair_with_their_default_settings(lab, page):
+def test_bokeh_and_the_renderers_for_front_ends_without_the_extension(lab, page):
     lab.configure(outputs="interactive")
     notebook = lab.create(page, [PLOTLY, BOKEH, ALTAIR])
 
@@ -60,12 +61,12 @@ def test_plotly_bokeh_and_altair_with_their_default_settings(lab, page):
     expect(inside(notebook.run(1)).locator("canvas").first).to_be_visible()
     expect(inside(notebook.run(2)).locator("canvas, svg.marks")).to_be_visible()
     expect(page.get_by_text("[sandbox] Withheld")).to_have_count(0)
+    assert all("text/html" in cell.outputs[-1].data for cell in notebook.save().cells)
 
 
-def test_plots_name_the_setting_in_safe_mode(lab, page):
-    notebook = lab.create(page, [PLOTLY, BOKEH, ALTAIR])
-    for index in range(3):
-        expect(notebook.run(index)).to_contain_text('outputs = "interactive"')
+def test_a_scripted_output_names_the_setting_in_safe_mode(lab, page):
+    notebook = lab.create(page, [BOKEH])
+    expect(notebook.run(0)).to_contain_text('Put `outputs = "interactive"` in')
     expect(page.locator(".jp-OutputArea iframe")).to_have_count(0)
 
 

@@ -63,7 +63,8 @@ def test_a_bundle_is_cleaned_wherever_it_is(msg_type, content):
     [
         ("application/pdf", "AAAA"),
         ("text/vnd.mermaid", "graph"),
-        ("application/vnd.vegalite.v5+json", {}),
+        ("application/vnd.vegalite.v5+json", "{}"),
+        ("application/vnd.jupyter-sandbox.chart.v1", '{"library":"vega","spec":{}}'),
         ("image/png", '"><script>'),
         ("text/html", {"toString": 1}),
         ("application/vnd.jupyter.widget-view+json", {"model_id": "<b>"}),
