@@ -36,7 +36,7 @@ test-slow: .venv/browser panel build/state/runtimes
 	.ci/install-packages tests network browser stdlib
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
-bench: install build/state/runtimes
+bench: .venv/browser build/state/runtimes
 	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 lock:

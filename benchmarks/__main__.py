@@ -26,14 +26,14 @@ from kernel_provisioner.control import sandboxes
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.runtimes.runsc import find_runsc
 
-from . import api, cells, container, files, load, network, round_trips, service, starts
+from . import api, cells, charts, container, files, load, network, round_trips, service, starts
 from .harness import ROOT, Bench, temporary_home
 from .rows import Row, table
 
 _USUAL = (
     *(starts.start, api.api, starts.imports, starts.restart, starts.papermill, starts.shutdown),
     *(files.notebook, files.scratch, files.project, files.tools, files.datasets, files.python, files.size),
-    *(round_trips.round_trips, cells.cells, network.network, cells.auditing),
+    *(round_trips.round_trips, cells.cells, charts.charts, network.network, cells.auditing),
     *(load.memory, load.growth, load.neighbour, starts.restore, starts.microvm, container.container),
 )
 _EXTRA = (load.endurance, service.service, cells.log)
