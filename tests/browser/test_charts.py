@@ -131,7 +131,7 @@ def test_a_chart_that_no_gate_has_checked_gets_no_further_than_its_frame(lab, pa
         expect(inside(notebook.output(index)).get_by_text("Withheld content")).to_be_attached()
     linked = inside(notebook.output(2))
     notebook.select(2)
-    linked.get_by_text("go", exact=True).click()
+    linked.get_by_text("go", exact=True).dispatch_event("click")
     expect(linked.get_by_text("A link in a chart does not open")).to_be_attached()
 
     # Even a library that had a flaw could start no script, and would find no WebRTC.
