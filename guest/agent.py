@@ -19,6 +19,7 @@ from .channels import Channels
 from .control import Control
 from .machine import PORTS, SHARES, Machine, Message
 from .ports import Ports
+from .tools import Tools
 
 _FOLDER = "/run/kernel"
 _CLOCK_SLACK = 2.0  # Seconds that the clock may be behind before it is set.
@@ -109,6 +110,7 @@ class Agent:
         binds.keep_image(self._machine)
         os.makedirs(_FOLDER)
         os.chown(_FOLDER, self._machine.kernel_owner, self._machine.kernel_owner)
+        self._tools = Tools(request, self._machine.kernel_owner)
         network.start(lambda: self._machine.dial(PORTS["network"]))
         loaded = self._start_kernel(self._config)["files"]
         ours = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
@@ -156,6 +158,7 @@ class Agent:
         binds.bind_all(shares, request["aliases"], request["image_paths"], self._machine)
         self._shared += [place for _, place in request["aliases"]]
         network.claim(request["network"])
+        self._tools.claim(request["tools"], request["env"])
         request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
         claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes", "restarted")}
         shadowed = self._kernel.ask(claim)["shadowed"]

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import debugging, heap, plots, preload, seeds, streams, versions
+from . import debugging, heap, plots, preload, seeds, startup, streams, versions
 
 _REDIAL_INTERVAL = 5  # Milliseconds.
 
@@ -121,7 +121,9 @@ class _Kernel:
         # ipykernel sleeps so that output arrives before the reply. The gate already ensures that order.
         self.app.kernel._execute_sleep = 0
         _warm_up(self.app.shell)
+        startup.install()
         self._preloader = preload.Preloader(self._layer)
+        self._preloader.on_reveal.append(startup.on_reveal)
         self._preloader.on_reveal.append(seeds.reseed_modules)
         with seeds.finding_generators():
             if config["preload"]:
@@ -170,6 +172,7 @@ class _Kernel:
         installed = (
             sorted(set(os.listdir(self._layer)) - self._layer_at_start) if request["restarted"] else []
         )
+        startup.drop_stale_stubs(self._layer, installed)
         # Python reads a .pth file, such as that of an editable install, only as it starts.
         hooks = [name for name in installed if name.endswith(".pth")]
         packages = sorted({name.partition(".")[0] for name in installed} & self._names)

@@ -24,7 +24,7 @@ import msgspec
 from ..errors import Code, SandboxError
 from ..images import stamps
 from ..images.checksums import Watched
-from ..images.host import HOME, LAYER, USER, Image, within
+from ..images.host import HOME, LAYER, MATPLOTLIB, TOOLS, USER, Image, within
 from ..ipc.link import Link
 from ..protocol.agent import Warm
 from ..system import locks
@@ -179,14 +179,20 @@ def kernel_environment(image: Image, shape: Shape) -> dict[str, str]:
         "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh",
         "LANG": "C.UTF-8",
         **image.env,
-        "PATH": ":".join(dict.fromkeys([f"{LAYER}/bin", *folders])),
+        "PATH": ":".join(dict.fromkeys([f"{TOOLS}/bin", f"{LAYER}/bin", *folders])),
         "HOME": HOME,
         "USER": USER,
         "LOGNAME": USER,
         "VIRTUAL_ENV": LAYER,
-        "MPLCONFIGDIR": "/run/kernel/matplotlib",  # Keeps the font cache in the snapshot.
+        "MPLCONFIGDIR": MATPLOTLIB,  # Keeps the font cache in the snapshot.
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "PYDEVD_DISABLE_FILE_VALIDATION": "1",
+        "UV_PROJECT_ENVIRONMENT": f"{TOOLS}/environment",  # It stands for LAYER: see guest/tools/uv.py.
+        "UV_LINK_MODE": "copy",  # uv's cache is on another mount than LAYER.
+        # The guest's inotify never hears of the host's edits. guest/kernel/startup.py handles other watchers.
+        "WATCHFILES_FORCE_POLLING": "true",
+        "CHOKIDAR_USEPOLLING": "true",
+        "WATCHPACK_POLLING": "true",
         **shape.env,
     }
 

@@ -15,13 +15,16 @@ import msgspec
 from ..errors import SandboxError
 from ..system.atomic import write_file
 from ..system.paths import private_directory, shipped
-from . import stamps
+from . import etc, stamps
 from .checksums import Watched
 
 USER = "sandbox"
 HOME = f"/home/{USER}"
 LAYER = "/opt/sandbox-env"
 """A virtual environment on top of the host's. It is scratch space, and is where pip installs."""
+TOOLS = "/run/sandbox-tools"
+"""In the guest's memory, and so one kernel's own: launchers, and what a claim brings. See guest/tools/."""
+MATPLOTLIB = "/run/kernel/matplotlib"
 
 _SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
 _OLDEST_PYTHON = [3, 9]
@@ -204,7 +207,7 @@ def _describe(facts: _Facts, home: str) -> Image:
     parts = [f"{prefix}/{part}" for prefix in {facts.prefix, facts.base_prefix} for part in recipe["prefix"]]
     # With a Python installed in ~/.local, this part is where programs keep their keyrings and tokens.
     parts = [part for part in parts if os.path.realpath(part) != os.path.realpath(f"{home}/.local/share")]
-    system = mirrored(recipe["system"])
+    system = mirrored(path for pattern in recipe["system"] for path in etc.matches(pattern))
     standard = [entry for entry in facts.path if within(os.path.realpath(entry), system)]
     environment = mirrored(
         [facts.executable, facts.base_executable, *facts.sites, *facts.pip, *standard]
@@ -213,7 +216,10 @@ def _describe(facts: _Facts, home: str) -> Image:
     inside = (*system, *environment)
     outside = [each for each in (*facts.path, *facts.editable) if not within(os.path.realpath(each), inside)]
     on_path = tuple(each for each in facts.path if each in outside)
+    settings = etc.collect(recipe["settings"], recipe["administration"], without=inside)
     etc_files, etc_links = _etc(recipe)
+    etc_files = {name: data for name, data in settings.files.items() if name not in etc_links} | etc_files
+    etc_links = {name: to for name, to in settings.links.items() if name not in etc_files} | etc_links
     layer_files, layer_links = layer(
         facts.base_executable, facts.version, facts.purelib, facts.sites, facts.pip, on_path
     )
@@ -221,7 +227,8 @@ def _describe(facts: _Facts, home: str) -> Image:
     used = map(os.path.realpath, (*facts.path, *facts.sites, *facts.editable))
     paths = [
         *(__file__, *(str(shipped("snapshots") / name) for name in ("host.toml", "probe.py"))),
-        *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache"),
+        *(facts.executable, f"{facts.prefix}/pyvenv.cfg", "/etc/ld.so.cache", "/opt", "/usr/local"),
+        *(etc.__file__, *settings.watched),
         *(*recipe["copied"], *recipe["certificates"], *facts.possible_sites),
         *(path for site in facts.sites for path in glob.glob(f"{glob.escape(site)}/*.pth")),
     ]
@@ -278,6 +285,7 @@ def _etc(recipe: dict[str, list[str]]) -> tuple[dict[str, bytes], dict[str, str]
             files[name] = Path(name).read_bytes()
     bundle = "/etc/ssl/certs/ca-certificates.crt"
     files[bundle] = certificates()
+    links["/etc/gitconfig"] = f"{TOOLS}/gitconfig"
     return files, {name: bundle for name in recipe["certificates"] if name != bundle} | links
 
 

@@ -53,6 +53,14 @@ class MachineSetup(Struct, frozen=True):
     binds: tuple[tuple[str, str], ...] = ()  # Under gVisor: each folder's name and target.
 
 
+class GuestTools(Struct, frozen=True):
+    """What fits the user's everyday tools to one kernel."""
+
+    files: dict[str, str] = {}  # Each path, in the guest's memory, and its text.
+    env: dict[str, str] = {}
+    arguments: dict[str, list[str]] = {}  # By program: what its launcher puts before the others.
+
+
 class GuestClaimed(Done, frozen=True):
     cold: bool  # The agent had to start another ipykernel, which dials the channels anew.
 
@@ -68,6 +76,7 @@ class ClaimGuest(Request[GuestClaimed], frozen=True, tag="claim"):
     env: dict[str, str]
     umask: int
     processes: int | None
+    tools: GuestTools
 
 
 class Mark(Request[Done], frozen=True):

@@ -2,7 +2,7 @@
 another one.
 """
 
-from .agent import MachineSetup
+from .agent import GuestTools, MachineSetup
 from .base import Command, Done, Request
 from .gates import Share
 from .launch import Claim, Order
@@ -59,6 +59,17 @@ class LayOut(Request[Layout], frozen=True):
     scratch: str
 
 
+class Described(Done, frozen=True):
+    tools: GuestTools
+    sources: list[str]  # The user's own files and folders that the sandbox gets unasked.
+
+
+class DescribeTools(Request[Described], frozen=True):
+    """This follows ``LayOut``."""
+
+    claim: Claim
+
+
 class Freshness(Done, frozen=True):
     stale: bool
 
@@ -103,6 +114,6 @@ class DropUnused(Request[Lines], frozen=True):
     images: bool  # Also remove recently used Docker images.
 
 
-SandboxRequest = Prepare | Restore | LayOut | CheckSnapshot | DiscardSnapshot | Diagnose
+SandboxRequest = Prepare | Restore | LayOut | DescribeTools | CheckSnapshot | DiscardSnapshot | Diagnose
 WorkerRequest = SandboxRequest | FindObstacles | Remove | PrepareMicrovm | DropUnused
 ToWorker = WorkerRequest | KillGuest

@@ -283,7 +283,7 @@ class _Warden:
                 warden = self._lifecycle, self._feed, self._spawn
                 save = partial(self._save_carried, claim.id, carried)
                 self._context = context = Context(claim, sandbox, recorder, lifetime, *warden, carried, save)
-                recorder.start(sandbox.prepared, sandbox.boot, sandbox.weaker)
+                recorder.start(sandbox.prepared, sandbox.boot, sandbox.weaker, sandbox.user_files)
         finally:  # Wait for the resume. If it fails, its error explains more than one from the claim.
             await asyncio.wait(self._starting[:1])
         self._serving = Serving(context)

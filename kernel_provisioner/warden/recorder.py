@@ -45,7 +45,7 @@ class Recorder:
         self._refused_process = False
         return self._last_cell
 
-    def start(self, prepared: Prepared, boot: str, weaker: list[str]) -> None:
+    def start(self, prepared: Prepared, boot: str, weaker: list[str], user_files: list[str]) -> None:
         claim, policy = self._claim, self._claim.policy
         isolation = {
             "isolation": prepared.isolation,
@@ -56,7 +56,7 @@ class Recorder:
         image = {"image": policy.image, "image_digest": prepared.image_digest, "python": prepared.python}
         settings = policy.to_json() | {"env": sorted(policy.env)}  # The variables' values may be secret.
         kernel = {"project": claim.project, "notebook": claim.notebook, "policy": settings}
-        self.record("sandbox", {"event": "start", **isolation, **image, **kernel})
+        self.record("sandbox", {"event": "start", **isolation, **image, **kernel, "user_files": user_files})
 
     def report(self, record: Record, source: Literal["host", "guest"]) -> None:
         """Log what a gate or the agent has sent."""

@@ -21,7 +21,7 @@ from ..policy import check_ceiling
 from ..policy.environment import variables
 from ..protocol import agent, gates
 from ..protocol.launch import Claim, Order
-from ..protocol.worker import LayOut, Prepared, Restore
+from ..protocol.worker import DescribeTools, LayOut, Prepared, Restore
 from ..sanitize import guest_environment
 from ..system.logs import ignoring
 from .mounts import offline_variables
@@ -46,6 +46,7 @@ class Sandbox:
         self.emptied = False  # The agent says that it is the guest's last process.
         self.is_unsaved = False  # The guest was asked to write out its scratch disk, and did not finish.
         self.allowed: list[str] = []
+        self.user_files: list[str] = []
         self.weaker = [*filter(None, [prepared.caveat]), *cgroup.weaker.values()]
         self.boot = "cold" if prepared.cold else "snapshot"
         self._order = order
@@ -132,6 +133,8 @@ class Sandbox:
         self._routing = self.network.request(
             gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug, *places, ceiling)
         )
+        described = self.worker.call(DescribeTools(claim))
+        self._tools, self.user_files = described.tools, described.sources
 
     async def claim_guest(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:
         """Wait for the gates, and then until the agent has put the kernel in its project."""
@@ -144,7 +147,7 @@ class Sandbox:
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(claim.policy.outputs) | variables(claim.policy, claim.environ)
         env = offline_variables(self.layout.shares, claim.policy, self.allowed) | env
-        env |= network.env | {"PWD": claim.cwd}
+        env |= self._tools.env | network.env | {"PWD": claim.cwd}
         env.pop("LD_LIBRARY_PATH", None)  # The kernel has it from its start, with a GPU's libraries added.
         request = agent.ClaimGuest(
             shares=[(name, share.target) for name, share in self._shares.items() if not share.direct],
@@ -157,6 +160,7 @@ class Sandbox:
             env=env,
             umask=claim.umask,
             processes=claim.policy.processes,
+            tools=self._tools,
         )
         moving = self.agent.request(request)
         self.files.request(gates.MeasureDisk())  # The first cell would otherwise wait for this.

@@ -32,6 +32,7 @@ from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree
 from ..system.processes import Process
 from .shares import Shares
+from .tools import Tools
 
 T = TypeVar("T")
 
@@ -113,7 +114,9 @@ class LocalWorker:
                 return self._restore()
             case messages.LayOut(claim, scratch):
                 assert self._machine
-                return self._shares.lay_out(claim, self._machine, Path(scratch))
+                return self._tools.add_to(self._shares.lay_out(claim, self._machine, Path(scratch)), claim)
+            case messages.DescribeTools(claim):
+                return self._tools.describe(claim)
             case messages.CheckSnapshot():
                 image = self._image, self._order.image, dict(self._order.engine), self._state
                 return messages.Freshness(self._snapshot.is_stale() or not catalog.is_current(*image))
@@ -154,6 +157,7 @@ class LocalWorker:
         )
         self._snapshot = snapshots.ensure(backend, image, shape, self._state)
         self._shares = Shares(image, Path(order.home), self._state)
+        self._tools = Tools(order, image, shape, self._state)
         self._why_cold = backend.why_cold(self._snapshot.folder)
         return messages.Prepared(
             isolation=backend.name,
