@@ -142,6 +142,21 @@ export interface Undone {
   warnings: string[];
 }
 
+export interface Port {
+  port: number;
+  /** The guest's word for what listens there, or null if nothing does. */
+  command: string | null;
+  open: boolean;
+  /** Why the policy does not let it be opened. */
+  refusal: string | null;
+}
+
+export interface PortList {
+  ports: Port[];
+  /** Why this browser can open none of them. */
+  obstacle: string | null;
+}
+
 export type TimeLimit = 'cell_timeout' | 'task_timeout' | 'lifetime';
 export type UndoTarget = { cell: number } | { redo: true };
 
@@ -178,6 +193,18 @@ export class Api {
 
   extend(id: string, setting: TimeLimit, seconds: number): Promise<unknown> {
     return this.post(['kernels', id, 'extend'], { setting, seconds });
+  }
+
+  ports(id: string): Promise<PortList> {
+    return this.poll(['kernels', id, 'ports']);
+  }
+
+  forward(id: string, port: number): Promise<{ url: string }> {
+    return this.post(['kernels', id, 'forward'], { port });
+  }
+
+  unforward(id: string, port: number): Promise<unknown> {
+    return this.post(['kernels', id, 'unforward'], { port });
   }
 
   stop(id: string): Promise<unknown> {

@@ -127,6 +127,8 @@ class Exchanges:
                     await together(
                         self._tunnel(self._client, server), self._tunnel(server, self._client), first=True
                     )
+                elif server.http.our_state is not h11.SEND_BODY:
+                    await _hang_up(stream)
         except ConnectionRefusedError:
             raise Answer(502, f"Nothing listens on port {port} in the sandbox. Start its server.") from None
         except TimeoutError:
@@ -180,3 +182,10 @@ class Exchanges:
             else:
                 self._usage.sent += len(data)
             await sink.stream.write(data)
+
+
+async def _hang_up(stream: Stream) -> None:
+    """Without this the server would see a reset, which many print as an error."""
+    with suppress(OSError):
+        async with asyncio.timeout(_LINGER):
+            await stream.end()

@@ -35,6 +35,8 @@ def protection(site: Site) -> Headers:
     )
     return [
         (b"Content-Security-Policy", policy),
+        # Where a browser knows it, this also stops navigation and WebRTC. `_redirect` checks each redirect.
+        (b"Connection-Allowlist", b"(response-origin); redirects=allow"),
         (b"Cross-Origin-Opener-Policy", b"same-origin"),
         (b"Cross-Origin-Resource-Policy", b"same-origin"),
         (b"Referrer-Policy", b"same-origin"),

@@ -10,6 +10,7 @@ import type { KernelModel } from '../kernel-model';
 import { summaryOf } from '../kernel-summary';
 import { Alert, IconButton } from './components';
 import { Persisted } from './persisted';
+import { Ports } from './ports';
 
 const NEARLY_FULL = 0.85;
 const NEARLY_OVER = 60; // Seconds.
@@ -94,6 +95,7 @@ function Facts(props: { kernel: KernelModel; status: Status; restart?: () => unk
         </span>
         <IconButton icon={addIcon} label="Allow a host" onClick={() => actions.allow(kernel)} />
       </Fact>
+      <Ports kernel={kernel} />
       <Meter
         name="Memory"
         used={status.memory}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from kernel_provisioner.ipc import wardens
 from kernel_provisioner.protocol.control import HUB_VARIABLE, ForwardPort
 from kernel_provisioner.warden.ports import MAX_FORWARDS
 from tests.gates.ports.clients import SERVER, client, connect, is_listening, open_socket, read_all
-from tests.kernels import PATIENCE, command, eventually
+from tests.kernels import PATIENCE, ROOT, command, eventually
 
 PORTS = list(range(8000, 8010))
 NOBODY = 65534
@@ -304,6 +305,11 @@ def test_the_commands_list_open_and_close(box, web):
     on_a_hub = command("forward", box.id, 8000, env=os.environ | {HUB_VARIABLE: "/user/ada/"})
     assert on_a_hub.returncode == 1 and "host name of its own" in on_a_hub.stderr
     assert command("ports", box.id).stdout.split()[3:] == ["8000", "closed", "kernel"]
+
+
+def test_the_manuals_example_works(sandbox_home):
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/ports.md").read_text())[1]
+    subprocess.run([sys.executable, "-c", example], env=os.environ | {"no_proxy": "*"}, check=True, timeout=PATIENCE)
 
 
 def test_a_restart_closes_the_port_and_says_so(sandbox_home):
