@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -39,6 +40,14 @@ def stop(kernel_id):
 
 def status(wanted):
     return sandboxes.find(wanted).status.to_json()
+
+
+def first_line(url):
+    """Of the answer to a GET."""
+    parts = urlsplit(url)
+    with socket.create_connection((parts.hostname, parts.port), timeout=PATIENCE) as connection:
+        connection.sendall(f"GET {parts.path} HTTP/1.0\r\nHost: {parts.netloc}\r\n\r\n".encode())
+        return connection.makefile().readline().strip()
 
 
 def state_descriptor():

@@ -14,6 +14,7 @@ from kernel_provisioner import SandboxError, audit
 from tests.deploy import served
 from tests.deploy.served import ALICE, BOB, TEAM, fetch, free_port, get, processes, records, status_of
 from tests.deploy.service import SERVICE_UID
+from tests.gates.ports.clients import SERVER
 from tests.kernels import PATIENCE, eventually
 from tests.leftovers import alive
 
@@ -106,6 +107,19 @@ def test_a_user_cannot_see_signal_or_read_anothers_kernel(service, alice, bob):
     ):
         assert bob.attempt(attempt) in ("PermissionError", "ProcessLookupError"), attempt
     assert alice.cell(alice.id, "print(1)")["stdout"] == "1\n"
+
+
+def test_a_port_needs_a_grant_and_is_open_to_its_user_alone(service, alice, bob):
+    with pytest.raises(SandboxError, match="administrator's ceiling"):
+        bob.ask(f"sandboxes.get({bob.id!r}).forward(8000)")
+    service.settle(ceilings="ports = [8000]")
+    with closing_kernel(bob, ports="any") as kernel:
+        assert bob.cell(kernel, f"{SERVER}\nserve(8000)")["error"] is None
+        with pytest.raises(SandboxError, match="administrator's ceiling"):
+            bob.ask(f"sandboxes.get({kernel!r}).forward(8001)")
+        url = bob.ask(f"sandboxes.get({kernel!r}).forward(8000).url")
+        assert bob.ask(f"first_line({url!r})") == "HTTP/1.1 200 OK"
+        assert alice.ask(f"first_line({url!r})") == "HTTP/1.1 403 Forbidden"
 
 
 def test_a_user_reads_their_log_and_cannot_edit_it_or_reach_its_key_or_its_warden(service, alice):

@@ -309,7 +309,9 @@ def test_the_commands_list_open_and_close(box, web):
 
 def test_the_manuals_example_works(sandbox_home):
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/ports.md").read_text())[1]
-    subprocess.run([sys.executable, "-c", example], env=os.environ | {"no_proxy": "*"}, check=True, timeout=PATIENCE)
+    subprocess.run(
+        [sys.executable, "-c", example], env=os.environ | {"no_proxy": "*"}, check=True, timeout=PATIENCE
+    )
 
 
 def test_a_restart_closes_the_port_and_says_so(sandbox_home):
