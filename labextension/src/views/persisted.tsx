@@ -33,7 +33,7 @@ export function Persisted(props: {
   const { kernel, status, restart } = props;
   const [found, setFound] = useState<{ id: string; sizes: Record<string, number> | null }>();
   // Measuring walks every file, so it waits until no cell runs.
-  const idle = status.cell === null;
+  const idle = status.state === 'idle';
   useEffect(() => {
     let wanted = true;
     if (idle || found?.id !== kernel.id) {
