@@ -146,14 +146,14 @@ class Relay:
             self._done()
 
 
-def connect(loop: Loop, gate: socket.socket, answered: Callable[[bool], None]) -> None:
-    """Wait for the gate to say whether it has connected ``gate`` to the destination."""
+def connect(loop: Loop, gate: socket.socket, answered: Callable[[bytes], None]) -> None:
+    """Wait for the gate's answer, which is empty unless it has connected ``gate`` to the destination."""
 
     def readable() -> None:
         try:
-            connected = gate.recv(1) == b"+"
+            connected = gate.recv(1)
         except ConnectionError:
-            connected = False
+            connected = b""
         loop.forget(gate.fileno())
         if not connected:
             gate.close()

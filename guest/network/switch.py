@@ -93,11 +93,11 @@ class Switch:
             self._inject(packets.reset(packet))
             return
 
-        def answered(connected: bool) -> None:
+        def answered(connected: bytes) -> None:
             latest = self._held.pop(packet.ends)
             if connected:
                 self._admit(packet.ends, latest, gate)
-                self._shortcuts.set(packet.destination, packet.port, host, True)
+                self._shortcuts.set(packet.destination, packet.port, host, connected == b"+")
             else:
                 self._inject(packets.reset(packets.parse(latest) or packet))
 

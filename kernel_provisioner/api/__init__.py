@@ -11,7 +11,7 @@ undone like any other. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a
 
 from .asynchronous import AsyncSandbox
 from .blocking import Sandbox
-from .results import CellError, Change, FileInfo, Forward, Image, Port, Result, UndoResult
+from .results import CellError, Change, FileInfo, Forward, HostRequest, Image, Port, Result, UndoResult
 
 __all__ = [
     "AsyncSandbox",
@@ -19,6 +19,7 @@ __all__ = [
     "Change",
     "FileInfo",
     "Forward",
+    "HostRequest",
     "Image",
     "Port",
     "Result",

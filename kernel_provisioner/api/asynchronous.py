@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from ..errors import SandboxError
 from . import calls
+from .asking import OnAsk
 from .channels import Cell
 from .kernel import Kernel
 from .outputs import Outputs, error_of
@@ -32,10 +33,15 @@ class AsyncSandbox:
 
     The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
     empty temporary folder. Calls run one at a time, in order. Cancelling one stops its cell.
+
+    With ``unlisted_hosts="ask"``, ``on_ask`` decides on each connection to an unlisted host. It may be a
+    coroutine function, gets a ``HostRequest``, and returns True, False, "kernel" or "always".
     """
 
-    def __init__(self, project: PathName | None = None, **settings: Any) -> None:
-        self._kernel = Kernel(checked({"project": project, **settings}, "Sandbox"))
+    def __init__(self, project: PathName | None = None, *, on_ask: OnAsk = None, **settings: Any) -> None:
+        if on_ask is not None and not callable(on_ask):
+            raise TypeError(f"on_ask must be a function, not {type(on_ask).__name__}.")
+        self._kernel = Kernel(checked({"project": project, **settings}, "Sandbox"), on_ask)
         self._notes: list[str] = []
 
     @property

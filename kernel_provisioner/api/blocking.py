@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ..errors import SandboxError
+from .asking import OnAsk, on_a_thread
 from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
 from .kernel import CLOSED
 from .results import Change, FileInfo, Forward, Port, Result, UndoResult
@@ -93,10 +94,15 @@ class Sandbox:
     The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
     empty temporary folder. Any thread may use it, even one that runs an event loop. Calls run one at a time,
     in order. A ``KeyboardInterrupt`` during one stops its cell.
+
+    With ``unlisted_hosts="ask"``, ``on_ask`` decides on each connection to an unlisted host. It runs on a
+    thread of its own, gets a ``HostRequest``, and returns True, False, "kernel" or "always".
     """
 
-    def __init__(self, project: PathName | None = None, **settings: Any) -> None:
-        self._box = AsyncSandbox(project, **settings)
+    def __init__(self, project: PathName | None = None, *, on_ask: OnAsk = None, **settings: Any) -> None:
+        self._box = AsyncSandbox(
+            project, on_ask=on_a_thread(on_ask) if callable(on_ask) else on_ask, **settings
+        )
         self._loop = _Loop(self._box)
         # The program's own exit handlers may still use it. After the exit, the warden shuts the kernel down.
         weakref.finalize(self, self._loop.finalize).atexit = False

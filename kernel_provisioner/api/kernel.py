@@ -17,6 +17,7 @@ from ..client.settings import temporary_parent
 from ..control import sandboxes
 from ..errors import SandboxError
 from ..policy import PolicyError
+from .asking import Asker, OnAsk
 from .channels import Cell, Channels
 from .history import History
 from .settings import Launch
@@ -38,10 +39,12 @@ class Kernel:
     launch: Launch
     history: History
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], on_ask: OnAsk = None) -> None:
         self.id = str(uuid.uuid4())
         self.started = False
         self._settings = settings
+        self._on_ask = on_ask
+        self._asker: Asker | None = None
         self._key = os.urandom(16).hex().encode()
         self._temporary: TemporaryProject | None = None
         self._lease: Lease | None = None
@@ -139,12 +142,19 @@ class Kernel:
                 channels.listeners,
             )
             await channels.ready()
+            if self._on_ask and launch.claim.policy.unlisted_hosts == "ask":
+                self._asker = Asker(
+                    await asyncio.to_thread(sandboxes.get, self.id, launch.state), self._on_ask
+                )
+                await self._asker.start()
         except BaseException:
             channels.close()
             raise
         self.launch = launch
 
     async def _end_sandbox(self) -> None:
+        if self._asker:
+            self._asker.stop()
         if (lease := self._lease) and await lease.poll() is None:
             lease.shut_down()
             if (status := await lease.poll(_ENDING)) is None:

@@ -86,3 +86,12 @@ class UndoResult:
     @property
     def complete(self) -> bool:
         return not self.left and not self.warnings
+
+
+@dataclass(frozen=True)
+class HostRequest:
+    """What ``on_ask`` gets: a connection to an unlisted host, which waits for the answer."""
+
+    host: str
+    port: int
+    cell: int | None

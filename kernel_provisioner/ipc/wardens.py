@@ -29,6 +29,13 @@ def call(address: Path, request: Request[R]) -> R:
         return link.call(request, TIMEOUT)
 
 
+async def ask(address: Path, request: Request[R]) -> R:
+    """As ``call``, for a reply that may take a while."""
+    with closing(_connect(address)) as link:
+        link.watch(lambda _: None, lambda _: None)
+        return await link.ask(request, TIMEOUT)
+
+
 def statuses(
     addresses: Iterable[Path], timeout: float = TIMEOUT
 ) -> tuple[dict[Path, Status], list[SandboxError]]:

@@ -18,6 +18,7 @@ ON_A_HUB = (
     "could act as you in Jupyter. Write the results to the project, or run Jupyter on your own machine."
 )
 
+Choice = Literal["once", "kernel", "always", "deny"]
 TimeLimit = Literal["cell_timeout", "task_timeout", "lifetime"]
 _RequestId = Annotated[str, msgspec.Meta(max_length=200)]
 _Number = int | float
@@ -55,6 +56,7 @@ class Status(Done, frozen=True):
     boot: str = ""
     gpus: tuple[str, ...] = ()
     weaker: tuple[str, ...] = ()
+    unlisted_hosts: str = "deny"
     expiring: bool = False  # Whether the end of its lifetime is near.
     persisted: str | None = None  # The name of its store, which is not shown.
 
@@ -139,6 +141,39 @@ class ListPorts(Request[PortList], frozen=True):
     pass
 
 
+class Question(msgspec.Struct, frozen=True):
+    """Whether the held connections to one unlisted host and port may go on."""
+
+    id: str
+    host: str
+    port: int
+    cell: int | None
+    rule: str  # What `kernel` and `always` add to allow_hosts.
+    kind: str | None  # "loopback" or "private", for an address of that kind.
+    seconds_left: float
+
+
+class OpenQuestions(Done, frozen=True):
+    questions: list[Question]  # Oldest first.
+
+
+class WatchQuestions(Request[OpenQuestions], frozen=True):
+    """The reply waits a few seconds for the open questions to differ from the ``known`` ones."""
+
+    known: list[str] | None
+
+
+class Answered(Done, frozen=True):
+    rule: str
+
+
+class AnswerQuestion(Request[Answered], frozen=True):
+    """A warden treats ``always`` as ``kernel``. The caller saves the rule."""
+
+    question: str
+    choice: Choice
+
+
 class LogUndo(Request[Done], frozen=True, tag="undone"):
     """Record an undo in the kernel's audit log. The service takes this too, for a kernel that has ended."""
 
@@ -158,5 +193,7 @@ ToControlSocket = (
     | ForwardPort
     | UnforwardPort
     | ListPorts
+    | WatchQuestions
+    | AnswerQuestion
     | LogUndo
 )

@@ -162,9 +162,31 @@ class ChangeRule(Request[AllowedHosts], frozen=True):
     exact: bool = False  # As in ``control.Revoke``.
 
 
+class Held(Event, frozen=True):
+    """A connection to an unlisted host waits for a person. ``rule`` would allow it for good."""
+
+    connection: int
+    host: str
+    port: int
+    rule: str
+    kind: str | None  # "loopback" or "private", for an address of that kind.
+
+
+class NoLongerHeld(Event, frozen=True):
+    connection: int
+
+
+class Settle(Request[Done], frozen=True):
+    """Refuse these held connections, or let them through ``once``, or else judge them by the rules again."""
+
+    connections: list[int]
+    once: bool = False
+    refusal: str | None = None  # It completes "it is not in allow_hosts, and ...".
+
+
 ToFilesGate = (
     AttachFiles | ClaimFiles | Cell | ListOpenFiles | ReleaseUnseen | MeasureDisk | ChargeDisk | Close
 )
-ToNetworkGate = AttachNetwork | ClaimNetwork | Cell | ChangeRule | Close
+ToNetworkGate = AttachNetwork | ClaimNetwork | Cell | ChangeRule | Settle | Close
 ToExecMonitor = Cell | Close
-FromGate = Record | Note | FailCell | Fault | Grown
+FromGate = Record | Note | FailCell | Fault | Grown | Held | NoLongerHeld

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..audit import Record
 from ..errors import SandboxError
-from ..policy import check_ceiling
+from ..policy import check_ceiling, presets
 from ..policy.hosts import HOST_LOOPBACK, METADATA, PIP, WEB_PORTS, bracketed, normalise, reserved_kind
 
 # Addresses of these kinds are no server that a person would mean to allow.
@@ -34,8 +34,18 @@ def rule_for(record: Record, ceilings: Mapping[str, Any]) -> str | None:
         rule = bracketed(host) if port is None or port in WEB_PORTS else f"{bracketed(host)}:{port}"
         if rule.partition(".")[0] == "pypi" and rule == host:
             rule = PIP  # The preset allows only downloads. A rule for the host would allow uploads too.
+        elif rule == host and record.get("op") != "request":  # A blocked request needs more than a preset.
+            rule = _within(ceilings, presets.preset_for(host)) or rule
         check_ceiling(ceilings, "allow_hosts", rule)
     except (ValueError, SandboxError):
+        return None
+    return rule
+
+
+def _within(ceilings: Mapping[str, Any], rule: str | None) -> str | None:
+    try:
+        check_ceiling(ceilings, "allow_hosts", rule or [])
+    except SandboxError:
         return None
     return rule
 

@@ -4,6 +4,8 @@
 - A *task* is code that follows other code with no pause over ``task_gap``. When its running time reaches
   ``task_timeout``, what runs is stopped in the same way, and new code is refused until such a pause.
 - A program that owns the sandbox may give one request another limit, stop it, or begin a new task.
+- While a person is asked about a cell's connection, only the CPU that is used counts as its running
+  time, for up to ``MAX_ASKING`` in all.
 - CPU that no running request accounts for counts as running time of the task, above ``IDLE_CPU``.
 """
 
@@ -16,6 +18,7 @@ from ..gates.channels.requests import Request, Stop, ticking
 from ..policy import Policy, raising, show_duration
 
 GRACE = 4.0
+MAX_ASKING = 300.0  # Seconds. The guest decides when to ask, so it must not gain time without end.
 IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
 _BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they take longer.
 _OVERRUN = 1.0  # Seconds of CPU after the task's limit that may be a blip, such as a garbage collection.
@@ -74,6 +77,8 @@ class Clocks:
         self._over_since: float | None = None
         self._stopped: dict[Request, tuple[float, Trip]] = {}
         self._sample = now, cpu_seconds
+        self._asking: dict[Request, float] = {}  # For how long each has waited for answers.
+        self._paused: set[Request] = set()  # Those that have, since the last sample of the CPU.
         self._counted = 0.0  # Running time since the last sample of the CPU.
         self._overrun = 0.0  # Unaccounted CPU time since the task's limit and its grace.
         self._limits: deque[tuple[str, float]] = deque(maxlen=_NAMED)
@@ -112,10 +117,19 @@ class Clocks:
             self.task_timeout += seconds
             self._over_since, self._overrun = None, 0.0
 
-    def advance(self, now: float, running: Collection[Request]) -> list[Trip]:
-        """Count the time since the last call, during which ``running`` ran."""
+    def advance(
+        self, now: float, running: Collection[Request], asking: Collection[int | None] = ()
+    ) -> list[Trip]:
+        """Count the time since the last call, in which ``running`` ran and the cells ``asking`` waited."""
         passed, self._now = now - self._now, now
-        timed = ticking(running)
+        self._asking = {each: waited for each, waited in self._asking.items() if each in running}
+        timed = []
+        for request in ticking(running):
+            if request.cell in asking and (waited := self._asking.get(request, 0.0)) < MAX_ASKING:
+                self._asking[request] = waited + passed
+                self._paused.add(request)
+            else:
+                timed.append(request)
         for request in timed:
             request.elapsed += passed
         if any(map(_in_task, timed)):
@@ -133,9 +147,11 @@ class Clocks:
         (then, before), self._sample = self._sample, (now, cpu_seconds)
         self.cpu = max(0.0, cpu_seconds - before) / (now - then)
         excess = cpu_seconds - before - self._counted * self._cpus - (now - then) * IDLE_CPU
-        self._counted = 0.0
+        self._counted, paused, self._paused = 0.0, self._paused, set()
         if excess <= 0:
             return []
+        for request in paused:
+            request.elapsed += min(excess, now - then)
         self.task_used += excess
         self._active = now
         if self._over_since is None or then - self._over_since < GRACE - 1:

@@ -12,6 +12,7 @@ from .carried import Carried
 from .clocks import Clocks, Lifetime
 from .lifecycle import Event, Lifecycle
 from .ports import Ports
+from .questions import Questions
 from .recorder import Recorder
 from .sandbox import Sandbox
 
@@ -29,7 +30,11 @@ class Context:
     save_carried: Callable[[], None]
     started: float = field(default_factory=time.time)
     early_notes: list[str] = field(default_factory=list)  # About code that ran as the kernel started.
+    questions: Questions = field(init=False)
     # These exist once ``lifecycle.served`` is true.
     clocks: Clocks = field(init=False)
     gate: ChannelsGate = field(init=False)
     ports: Ports = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.questions = Questions(self.sandbox.network, self.recorder)

@@ -86,7 +86,8 @@ class Limits:
 
     def advance(self) -> None:
         if not self._context.lifecycle.ending:
-            for trip in self._context.clocks.advance(time.monotonic(), self._context.gate.running):
+            running, asking = self._context.gate.running, self._context.questions.waiting_cells
+            for trip in self._context.clocks.advance(time.monotonic(), running, asking):
                 self._trip(trip)
 
     def _sample(self, now: float) -> None:

@@ -78,6 +78,10 @@ class Operations:
                 context.ports.unforward(port)
             case control.ListPorts():
                 return await context.ports.listing()
+            case control.WatchQuestions():
+                return await context.questions.watch(request)
+            case control.AnswerQuestion():
+                return await context.questions.answer(request, lambda rule: self.answer(control.Allow(rule)))
             case control.LogUndo():
                 record("undo", detail=request.detail[:1000])
             case _:
@@ -123,6 +127,7 @@ class Operations:
             cell_left=limit and max(0, limit - cells[-1].elapsed),
             allow_hosts=tuple(sandbox.allowed),
             ceilings=claim.ceilings,
+            unlisted_hosts=policy.unlisted_hosts,
             boot=sandbox.boot,
             persisted=sandbox.layout.persisted,
             gpus=sandbox.prepared.gpus,

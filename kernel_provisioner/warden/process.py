@@ -216,6 +216,9 @@ class _Warden:
                 context.save_carried()
             case gates.Record() | gates.Note() | gates.FailCell() | gates.Grown():
                 pass  # Before the claim, only our own code runs in the guest.
+            case gates.Held() | gates.NoLongerHeld():
+                if context:
+                    context.questions.hear(message)
             case gates.Fault(text):
                 self._on_broken(GuestFault(text))
             case _:

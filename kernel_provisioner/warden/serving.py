@@ -56,6 +56,8 @@ class Serving:
         """Let requests through, and start the clocks."""
         context = self._context
         self._cells.opened.set()
+        if context.claim.notebook:  # Its first cell may run before its page has begun to watch.
+            context.questions.expect_watcher()
         # If this warden is killed, the next one must not inherit the clocks of the one before.
         context.carried.clocks, context.carried.notes = None, []
         context.save_carried()

@@ -22,6 +22,7 @@ export interface Status {
   task_left: number | null;
   cell_left: number | null;
   allow_hosts: string[];
+  unlisted_hosts: 'deny' | 'ask';
   weaker: string[];
 }
 
@@ -176,7 +177,7 @@ const POLL_TIMEOUT = 45_000;
 type Query = Record<string, string | number | boolean | null | undefined>;
 
 export class Api {
-  constructor(private readonly settings: ServerConnection.ISettings) {}
+  constructor(readonly settings: ServerConnection.ISettings) {}
 
   kernelState(id: string): Promise<KernelState> {
     return this.poll(['kernels', id]);
@@ -189,6 +190,10 @@ export class Api {
   /** Removes that one rule, and leaves the host's others. */
   revoke(id: string, host: string): Promise<unknown> {
     return this.post(['kernels', id, 'revoke'], { host, exact: true });
+  }
+
+  answer(id: string, question: string, choice: string): Promise<{ saved_in: string | null }> {
+    return this.post(['kernels', id, 'answer'], { question, choice });
   }
 
   extend(id: string, setting: TimeLimit, seconds: number): Promise<unknown> {

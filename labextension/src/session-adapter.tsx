@@ -12,6 +12,7 @@ import { baseName, inert } from './format';
 import { KernelModel } from './kernel-model';
 import { summaryOf } from './kernel-summary';
 import { Banner, noticeOf } from './views/notice';
+import { Prompt } from './views/prompt';
 
 /** Milliseconds between refreshes of a visible session's kernel when no kernel message prompts one. */
 const BUSY_INTERVAL = 1_500;
@@ -32,6 +33,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
   kernel: KernelModel | null = null;
 
   private readonly banner: Banner;
+  private readonly prompt: Prompt;
   private reportedFailure: string | null = null;
 
   constructor(
@@ -41,6 +43,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
   ) {
     const { sessionContext } = panel;
     this.banner = new Banner(panel.contentHeader);
+    this.prompt = new Prompt(panel);
     sessionContext.kernelChanged.connect(this.follow, this);
     sessionContext.statusChanged.connect(this.follow, this);
     sessionContext.connectionStatusChanged.connect(this.follow, this);
@@ -113,6 +116,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
 
   private update(): void {
     const kernel = this.connected ? this.kernel : null;
+    this.prompt.follow(kernel);
     this.banner.show(kernel && noticeOf(kernel, () => this.restart()));
     // JupyterLab shows why a new kernel cannot start, but not why a restart cannot.
     const failure = kernel?.failure;

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kernel_provisioner import audit
-from kernel_provisioner.server import changes, kernels, logs, ports
+from kernel_provisioner.server import changes, kernels, logs, ports, questions
 from kernel_provisioner.server.route import ID, Route
 from tests.kernels import PATIENCE, ROOT, eventually
 from tests.server.logs import add_cell, file, writing
@@ -19,7 +19,7 @@ ROUTES = [
         path.replace(ID, "some-id").partition("(")[0],
         route.resource,
     )
-    for path, route in kernels.ROUTES + logs.ROUTES + changes.ROUTES + ports.ROUTES
+    for path, route in kernels.ROUTES + logs.ROUTES + changes.ROUTES + ports.ROUTES + questions.ROUTES[:1]
 ]
 ROUTES = [(method, path + "1" * path.endswith("/"), resource) for method, path, resource in ROUTES]
 
@@ -61,6 +61,24 @@ def test_a_login_cookie_alone_changes_nothing(server, path):
     response = server.call("POST", path, token=False, cookies=cookies)
     assert response.status_code == 403
     assert "xsrf" in response.text.lower()
+
+
+def test_only_a_page_that_may_answer_is_asked(server, running):
+    def handshake(**options):
+        headers = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+        headers |= {"Sec-WebSocket-Key": "A" * 22 + "==", **options.pop("headers", {})}
+        with server.call(
+            "GET", f"kernels/{running[0]}/questions", headers=headers, stream=True, **options
+        ) as got:
+            return got.status_code
+
+    assert handshake() == 101
+    assert handshake(token=False) == 403
+    for refused in ("sandbox", "kernels"):
+        assert handshake(headers={"X-Refuse": f"write {refused}"}) == 403
+    cookies = {each.name: each.value for each in server.call("GET", "logs").cookies}
+    assert handshake(token=False, cookies=cookies) == 101
+    assert handshake(token=False, cookies=cookies, headers={"Origin": "http://other.invalid"}) == 403
 
 
 def test_the_docs_list_each_route():

@@ -4,11 +4,13 @@
 - *Upstream* is the server at a destination, or the proxy on the way to it.
 - A connection is *read* when it carries HTTP that the gate parses, *inspected* when the gate ends its TLS to
   do so, and otherwise *opaque*.
+- A connection is *held* while a person is asked about it.
 - A *placeholder* is what the guest holds in place of a secret.
 
 Invariants:
 
-- Nothing is resolved or dialled before a rule allows it, and what is dialled is the address that was judged.
+- Nothing is resolved or dialled before a rule or a person allows it, and what is dialled is the address that
+  was judged.
 - A connection's record goes to the warden before its first byte goes upstream.
 - A secret's value goes only into request headers, over TLS verified for one of that secret's hosts.
 - No error, note or record repeats what a server sent, nor a request's query or headers.

@@ -36,7 +36,7 @@ class Claim:
             self.rules.ceiling = [parse_rule(each, broad=True) for each in request.ceiling]
         self.secrets = secrets.load(request, self._environ)
         self.trust = Trust(self._environ)
-        self.dialer = Dialer(self.rules, self._environ, self.trust)
+        self.dialer = Dialer(self._environ, self.trust)
         self.generation = 0
         self.set_allowed(self.rules.allowed)
 
@@ -64,7 +64,7 @@ class Claim:
 
     def for_guest(self) -> GuestNetwork:
         certificates = pip = ""
-        if self.rules.allowed:
+        if self.rules.allowed or self._policy.unlisted_hosts == "ask":
             ours = self.authority.certificate if self.secrets or self.rules.may_inspect() else ""
             certificates = ours + self.trust.added_certificates()
         if self.rules.pip:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ...policy.hosts import PIP, WEB_PORTS, Host, HostRule
 from . import sniff
+from .asking import AllowedOnce, Asking
 from .claim import Claim
 from .dialer import Upstream, describe
 from .exchange import Exchange, Route
@@ -42,14 +43,18 @@ class Connection:
         self._server_name: Host | None = None
         self._cut: str | None = None
 
-    async def run(self) -> None:
+    async def run(self, asking: Asking) -> None:
         verdict, error, clean = "allowed", None, False
         try:
-            self._rule = self._rules.connect(self.to)
+            try:
+                self._rule = self._rules.connect(self.to)
+            except Denied as denial:
+                self._rules = await asking.hold(self._number, self._rules, self.to, denial)
+                self._rule = self._rules.connect(self.to)
             self.review()
             upstream = await self._dial()
             self._record("open")
-            await self._link.write(b"+")
+            await self._link.write(b"1" if isinstance(self._rules, AllowedOnce) else b"+")
             await self._carry(upstream)
             clean = True
         except Denied as denial:
@@ -79,6 +84,8 @@ class Connection:
 
     def review(self) -> None:
         """Close it if it has lost its rule. What is in flight may rest on any rule that ever applied."""
+        if not self._rule:  # It is held.
+            return None
         now = self._rules.allowing(self.to)
         try:
             self._rules.connect(self.to)
@@ -121,7 +128,7 @@ class Connection:
 
     async def _dial(self) -> Upstream:
         try:
-            self._upstream = await self._claim.dialer.dial(self.to)
+            self._upstream = await self._claim.dialer.dial(self.to, self._rules)
         except OSError as error:
             if not isinstance(error, ConnectionRefusedError):  # That one the program reports as it is.
                 self._note_unreachable(error)

@@ -80,29 +80,29 @@ def bypasses_proxy(to: Destination, no_proxy: str) -> bool:
 
 
 class Dialer:
-    def __init__(self, rules: Rules, environ: Mapping[str, str], trust: Trust) -> None:
-        self._rules, self._environ, self._trust = rules, environ, trust
+    def __init__(self, environ: Mapping[str, str], trust: Trust) -> None:
+        self._environ, self._trust = environ, trust
 
-    async def dial(self, to: Destination) -> Upstream:
+    async def dial(self, to: Destination, rules: Rules) -> Upstream:
         """Raises Denied for an address that may not be reached, and OSError for one that cannot."""
-        origin = self._rules.pip.serves(*to) if self._rules.pip else None
+        origin = rules.pip.serves(*to) if rules.pip else None
         plain_http = not origin.tls if origin else to.port == 80
-        proxy = self._rules.pip.settings.get("proxy") if origin and self._rules.pip else None
+        proxy = rules.pip.settings.get("proxy") if origin and rules.pip else None
         if not proxy and not bypasses_proxy(to, self._variable("no_proxy")):
             proxy = self._variable("http_proxy" if plain_http else "https_proxy") or self._variable(
                 "all_proxy"
             )
         async with asyncio.timeout(DIAL):
             if proxy and reserved_kind(to.host) != "loopback":
-                return await self._through(proxy, to, plain_http)
-            addresses = _permitted(await _resolve(to.host), lambda each: self._rules.address(to, each))
+                return await self._through(proxy, to, plain_http, rules)
+            addresses = _permitted(await _resolve(to.host), lambda each: rules.address(to, each))
             stream, address = await _connect(addresses, to.port)
             return Upstream(stream, stream, address)
 
     def _variable(self, name: str) -> str:
         return self._environ.get(name) or self._environ.get(name.upper(), "")
 
-    async def _through(self, proxy: str, to: Destination, plain_http: bool) -> Upstream:
+    async def _through(self, proxy: str, to: Destination, plain_http: bool, rules: Rules) -> Upstream:
         try:
             url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
             at = Destination(
@@ -116,9 +116,9 @@ class Dialer:
         headers = [(b"Proxy-Authorization", b"Basic " + login)] if url.username else []
         raw = None
         if not isinstance(to.host, str):
-            self._rules.grant(to, to.host)
+            rules.grant(to, to.host)
         try:
-            addresses = _permitted(await _resolve(at.host), lambda each: self._rules.grant(at, each, True))
+            addresses = _permitted(await _resolve(at.host), lambda each: rules.grant(at, each, True))
             raw, _ = await _connect(addresses, at.port)
             stream = await self._trust.connect(raw, at.host) if url.scheme == "https" else raw
             if not plain_http:

@@ -25,10 +25,12 @@ from ...protocol.gates import (
     ClaimNetwork,
     Close,
     NetworkClaimed,
+    Settle,
     ToNetworkGate,
 )
 from ...system import logs
 from . import wire
+from .asking import Asking
 from .claim import Claim
 from .connection import Connection
 from .dialer import is_listening
@@ -64,6 +66,7 @@ class _Gate:
     def __init__(self, link: Link[ToNetworkGate]) -> None:
         self._link = link
         self._journal = Journal(link)
+        self._asking = Asking(link)
         self._refusals = LocalRefusals(self._journal)
         self._claim: Claim | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -106,6 +109,8 @@ class _Gate:
                         self._journal.note(self._advice.pop())
             case ChangeRule():
                 return await self._change(request)
+            case Settle():
+                self._asking.settle(request)
             case Close():
                 await self._stop()
             case _:
@@ -130,6 +135,7 @@ class _Gate:
                 f"localhost is the sandbox itself. Its name for the host is {HOST_LOOPBACK}."
                 f" {remedy('allow_hosts', rules)}"
             )
+        self._asking.is_on = request.policy.unlisted_hosts == "ask"
         self._claim = claim
         self._claimed.set()
         self._spawn(self._keep_reporting())
@@ -147,6 +153,7 @@ class _Gate:
             claim.set_allowed(claim.rules.without_rule(parse_rule(request.host, broad=True)))
         for connection in self._connections:
             connection.review()
+        self._asking.review(claim.rules)
         self._journal.next_cell()
         async with self._changed:
             self._changed.notify_all()
@@ -230,7 +237,7 @@ class _Gate:
     def _lookup(self, claim: Claim, request: wire.Lookup) -> dict[str, Any]:
         try:
             host = _host(request.name)
-            rule = claim.rules.lookup(host)
+            rule = self._asking.lookup(claim.rules, host)
         except Denied as denial:
             if request.name == HOST_LOOPBACK and denial.rule == DEFAULT:
                 # No query leaves for this name. Blocking the connection instead tells which port is wanted.
@@ -267,7 +274,7 @@ class _Gate:
         connection = Connection(next(self._numbers), to, stream, claim, self._journal)
         self._connections[connection] = None
         try:
-            await connection.run()
+            await connection.run(self._asking)
         finally:
             self._connections.pop(connection, None)
 

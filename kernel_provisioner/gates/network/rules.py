@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, IPv6Network
 from typing import NamedTuple
 
 from ...errors import SandboxError
+from ...policy import presets
 from ...policy.hosts import (
     HOST_LOOPBACK,
     METADATA,
@@ -18,7 +19,6 @@ from ...policy.hosts import (
     plain_path,
     reserved_kind,
 )
-from . import presets
 from .pip_config import public_indexes
 from .pip_index import PipIndex
 

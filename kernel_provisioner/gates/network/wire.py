@@ -9,8 +9,9 @@
 ``{"op": "watch", "generation"}``
     That configuration is in force. Answered with a line when there is another.
 ``{"op": "connect", "host", "port"}``
-    Answered with ``+`` once upstream has accepted, else by closing. Then data flows both ways in frames: four
-    bytes of length, then that many bytes. An empty frame ends its direction; closing without one is a reset.
+    Answered with ``+`` once upstream has accepted, else by closing. ``1`` in its place says that only this
+    connection is allowed. Then data flows both ways in frames: four bytes of length, then that many bytes. An
+    empty frame ends its direction; closing without one is a reset.
     (vsock has neither a half-close nor a reset to pass on.)
 """
 

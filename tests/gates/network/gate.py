@@ -89,7 +89,7 @@ class Gate:
             raise SandboxError(answer["text"])
         return answer
 
-    def claim(self, allow, environ, shared=(), secrets=None, **settings):
+    def claim(self, allow, environ, shared=(), secrets=None, ceiling=None, **settings):
         policy = Policy(allow_hosts=tuple(allow), secrets=parse_secrets(secrets or {}), **settings).to_json()
         python = self.path.parent / "venv/bin/python"
         answer = self.ask(
@@ -100,6 +100,7 @@ class Gate:
             home=str(self.path.parent),
             id="abcd1234-5",
             shared=shared,
+            ceiling=ceiling,
         )
         self.env, self.guest = answer["env"], answer["guest"]
 

@@ -7,7 +7,7 @@ it was sent, whole and with a fixed number of parts, so that no repository's nam
 import re
 from dataclasses import dataclass
 
-from ...policy.hosts import Host, HostRule
+from .hosts import Host, HostRule
 
 _NAME = r"(?!\.\.?(?![\w.-]))[\w.-]+"  # One part of a path, other than "." and "..".
 _REPOSITORY = rf"/{_NAME}/{_NAME}"
