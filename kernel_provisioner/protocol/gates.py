@@ -150,6 +150,7 @@ class ClaimNetwork(Request[NetworkClaimed], frozen=True):
     project: str | None = None
     environments: tuple[str, ...] = ()  # The Python environments, which the guest can read too.
     ceiling: list[str] | None = None  # The administrator's, for `allow_hosts`.
+    remedies: Remedies = Remedies()
 
 
 class AllowedHosts(Done, frozen=True):

@@ -129,9 +129,9 @@ class Sandbox:
         user = claim.environ, self._order.home, self._order.python
         shared = [share.path for share in layout.shares if share.area != "scratch"]
         places = claim.project, tuple(layout.environments)
-        ceiling = claim.ceilings.get("allow_hosts")
+        bounds = claim.ceilings.get("allow_hosts"), claim.remedies
         self._routing = self.network.request(
-            gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug, *places, ceiling)
+            gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug, *places, *bounds)
         )
         described = self.worker.call(DescribeTools(claim))
         self._tools, self.user_files = described.tools, described.sources

@@ -8,7 +8,8 @@ from ...policy.mounts import Mount, with_entry
 from ...policy.project import mount_refusal
 from ...protocol.gates import ClaimFiles
 from ...system.symlinks import relative
-from .guards.base import Refusal, quoted
+from . import dotenv_note
+from .guards.base import HIDDEN, Refusal, quoted
 from .guards.rules import NOTEBOOK
 from .tree import Share
 
@@ -41,6 +42,9 @@ class Advice:
         return remedy(
             refusal.setting, [*in_force, "!" + patterns.literal(Path(path))], purpose="To lift that"
         )
+
+    def for_dotenv(self, share: Share, path: str, refusal: Refusal) -> str | None:
+        return dotenv_note.advice(share, path, self._policy) if refusal.reason == HIDDEN else None
 
     def for_link(self, share: Share, path: str) -> str | None:
         """A note for a link of the user's that leads to something which could be mounted, and is not."""

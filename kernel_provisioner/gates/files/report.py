@@ -61,13 +61,16 @@ class Report:
 
     def refused(self, share: Share, op: str, path: str, refusal: Refusal, to: str | None = None) -> None:
         remedy = self.advice and self.advice.for_refusal(share, path, refusal)
-        self._reason = f"{_named(share, path)} {refusal.reason} (rule {quoted(refusal.rule)})."
-        self._reason += f" {remedy}" if remedy else ""
+        what = f"{_named(share, path)} {refusal.reason} (rule {quoted(refusal.rule)})."
+        self._reason = f"{what} {remedy}" if remedy else what
         if not self._is_new(op, share, path, to, refusal.rule):
             return
         self._file(share, op, path, "denied", {"rule": refusal.rule} | ({"to": to} if to else {}))
+        keys = self.advice.for_dotenv(share, path, refusal) if self.advice and op == "lookup" else None
+        if keys:
+            self.note(f"{what} {keys}")
         # Python tries to cache bytecode beside each module, and is content when it cannot.
-        if "__pycache__" not in path:
+        elif keys is None and "__pycache__" not in path:
             self.note(self._reason)
 
     def read_link(self, share: Share, path: str) -> None:

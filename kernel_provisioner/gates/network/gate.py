@@ -121,6 +121,7 @@ class _Gate:
         if self._claim:
             raise SandboxError("The network gate is claimed already.")
         logs.serve_kernel(request.id, request.debug)
+        request.remedies.use()
         claim = Claim(request)
         values = [secret.value.decode(errors="replace") for secret in claim.secrets]
         reply = NetworkClaimed(claim.variables(), claim.for_guest(), values)

@@ -1,5 +1,6 @@
 """A secret whose source is a .env file."""
 
+import json
 import os
 import random
 import subprocess
@@ -12,6 +13,9 @@ from kernel_provisioner.gates.network import secrets
 from kernel_provisioner.policy import Policy, dotenv
 from kernel_provisioner.policy.secrets import parse_secrets
 from kernel_provisioner.protocol.gates import ClaimNetwork
+from tests.kernels import Kernel, manager_for
+
+from .servers import Site
 
 VALUE = "sk-0123456789abcdef"
 
@@ -152,3 +156,32 @@ def test_any_bytes_give_a_value_or_a_cause():
             assert len(dotenv.value_of("KEY", data)) <= 20 * len(data)
         except dotenv.Unreadable as error:
             assert str(error).startswith("line ")
+
+
+def test_the_note_gives_the_line_that_makes_the_key_work(sandbox_home, project, authority, closing):
+    site = closing(Site(certificate=authority.issue_cert("localhost")))
+    host = f"host.internal:{site.port}"
+    authority.cert_pem.write_to_path(project.parent / "ca.pem")
+    settings = project.parent / "sandbox.toml"
+    settings.write_text(f'allow_hosts = ["{host}"]\n')
+    (project / ".env").write_text(f'export MY_KEY="{VALUE}"\r\nc3RyYXkgbGluZQ==\n')
+    environ = {"SSL_CERT_FILE": str(project.parent / "ca.pem"), "JUPYTER_SANDBOX_POLICY": str(settings)}
+    kernel = Kernel(manager_for({}), project, env=os.environ | environ)
+    try:
+        note = kernel.run("import dotenv; dotenv.load_dotenv()").stderr
+        assert str(settings) in note and VALUE not in note and "c3Ry" not in note
+        with open(settings, "a") as file:
+            file.write(note.split("`")[1].replace("api.example.org", host))
+        kernel.restart()
+        result = kernel.run(
+            "import dotenv, os, requests; dotenv.load_dotenv()\n"
+            f"print(requests.get('https://{host}', headers={{'X-Key': os.environ['MY_KEY']}}).text)"
+        )
+        assert result.stderr == "" and site.requests[-1].headers["X-Key"] == VALUE
+        assert VALUE not in result.stdout + json.dumps(kernel.records())
+        assert kernel.raises("open('.env', 'w')") == "PermissionError"
+        (project / ".ipynb_checkpoints").mkdir()
+        (project / ".ipynb_checkpoints/.env-checkpoint").write_text(VALUE)
+        assert kernel.raises("open('.ipynb_checkpoints/.env-checkpoint')") == "FileNotFoundError"
+    finally:
+        kernel.stop()

@@ -27,6 +27,7 @@ PROTECTED = (
 
 HIDDEN = (
     *(".env", ".env.*", "!.env.example", "!.env.sample", "!.env.template"),
+    *(".env~", ".env-checkpoint*"),  # The copies that editors and JupyterLab make.
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
     *("*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.kdbx", "*.pem"),
     *("!cacert.pem", "!ca.pem", "!ca-bundle.pem", "!cert.pem", "!chain.pem", "!fullchain.pem", "!roots.pem"),
