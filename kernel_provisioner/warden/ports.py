@@ -109,7 +109,7 @@ class Ports:
             check_ceiling(claim.ceilings, "ports", [port])
         except PolicyError:
             return "The administrator's ceiling for `ports` does not cover it."
-        return f"`ports` does not cover it. {remedy('ports', [*allowed, port])}"
+        return f"The setting `ports` does not cover it. {remedy('ports', [*allowed, port])}"
 
     def _how_to_open(self, port: int) -> str:
         command = f"jupyter sandbox forward {self._context.claim.id[:8]} {port}"
@@ -149,9 +149,9 @@ class Ports:
                     context.gate.note(f"A server listens on port {port}, inside the sandbox. {advice}")
 
     def _advice(self, port: int) -> str | None:
-        claim = self._context.claim
+        claim, refusal = self._context.claim, self._refusal(port)
+        if not refusal and not claim.notebook and claim.policy.profile != "notebook":
+            return None  # A program opens its ports itself.
         if control.HUB_VARIABLE in claim.environ:
             return control.ON_A_HUB
-        if refusal := self._refusal(port):
-            return f"A browser cannot open it. {refusal}"
-        return self._how_to_open(port) if claim.notebook else None  # A program opens its ports itself.
+        return f"A browser cannot open it. {refusal}" if refusal else self._how_to_open(port)

@@ -16,9 +16,7 @@ from ..network.wire import Frames
 from .listener import Listener
 
 _TICKET = 32  # Characters.
-_MAX_UNNAMED = (
-    256  # Streams that have not yet shown a ticket. It is more than the gate ever asks for at once.
-)
+_MAX_UNNAMED = 64  # Streams that have not yet shown a ticket. Further ones wait to be accepted.
 
 _log = logging.getLogger(__name__)
 

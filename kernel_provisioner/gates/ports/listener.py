@@ -33,7 +33,7 @@ class Listener:
         self._resume()
 
     def close(self) -> None:
-        """Nothing more is accepted, and no byte moves, from the moment that this returns."""
+        """Stop listening at once. The connections are cut in the loop's next turns."""
         self._pause()
         while self._sockets:
             self._sockets.pop().close()

@@ -129,8 +129,8 @@ def test_other_sites_and_service_workers_are_refused_even_with_the_cookie(box, f
 
 
 @pytest.mark.skipif(os.geteuid() and not os.environ.get("CI"), reason="It needs a second user.")
-@pytest.mark.parametrize("address", [None, "127.0.0.1"])
-def test_another_user_is_refused_even_with_the_token(box, forward, address):
+@pytest.mark.parametrize(("address", "device"), [(None, b""), ("127.0.0.1", b""), (None, b"lo")])
+def test_another_user_is_refused_before_a_token_is_even_read(box, forward, address, device):
     parts = urlsplit(forward.url)
     os.seteuid(NOBODY)  # A socket belongs to the user who made it.
     try:
@@ -138,6 +138,8 @@ def test_another_user_is_refused_even_with_the_token(box, forward, address):
     finally:
         os.seteuid(0)
     with theirs:
+        theirs.settimeout(PATIENCE)
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device)
         theirs.connect((address or parts.hostname, parts.port))
         assert b"belongs to another user" in read_all(theirs)
 
