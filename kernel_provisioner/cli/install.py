@@ -105,6 +105,7 @@ def checked_settings(options: dict[str, Any], where: str) -> dict[str, Any]:
     """The settings as they were typed, which reads best, once they are known to be good."""
     given = {key: value for key, value in options.items() if value not in (None, ())}
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+    config |= {key: [] for key, value in config.items() if value == [""]}  # This is how none is typed.
     if config.get("preload") in (["auto"], ["off"]):
         config["preload"] = config["preload"][0]
     if "secrets" in config:
