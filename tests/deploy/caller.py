@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kernel_provisioner import SandboxError
+from kernel_provisioner import Sandbox, SandboxError
 from kernel_provisioner.client import service
 from kernel_provisioner.client.launch import describe
 from kernel_provisioner.control import sandboxes
@@ -48,6 +48,16 @@ def first_line(url):
     with socket.create_connection((parts.hostname, parts.port), timeout=PATIENCE) as connection:
         connection.sendall(f"GET {parts.path} HTTP/1.0\r\nHost: {parts.netloc}\r\n\r\n".encode())
         return connection.makefile().readline().strip()
+
+
+def asking(*cells, **settings):
+    """Run cells, allowing each host that is asked about. Returns those ports, and each cell's output."""
+    asked = []
+    with Sandbox(
+        ".", unlisted_hosts="ask", on_ask=lambda each: not asked.append(each.port), **settings
+    ) as box:
+        results = [box.run(each) for each in cells]
+    return asked, [each.stdout + each.stderr for each in results]
 
 
 def state_descriptor():

@@ -245,6 +245,23 @@ def test_projects_stay_within_their_ceiling(service, bob):
     assert "not yours" in bob.forge(order={"home": str(service.root)})
 
 
+def test_a_user_is_asked_within_the_ceiling_and_a_dotenv_is_read_with_their_rights(service, bob, web):
+    service.settle(ceilings=f'allow_hosts = ["host.internal:{web.port}"]')
+    secrets = {"KEY": {"dotenv": ".env", "hosts": ["api.example.org"]}}
+    (dotenv := bob.project / ".env").write_text("KEY=0123456789")
+    try:
+        dotenv.chmod(0o600)
+        with pytest.raises(SandboxError, match=r"KEY cannot be read from .* Permission denied"):
+            bob.asking(secrets=secrets)
+        os.chown(dotenv, BOB, BOB)
+        cells = [fetch(f"http://host.internal:{port}/") for port in (web.port, free_port())]
+        asked, (within, beyond, key) = bob.asking(*cells, "!echo $KEY", secrets=secrets, cell_timeout="off")
+    finally:
+        dotenv.unlink()
+    assert asked == [web.port] and "204\n" in within and "Only the administrator" in beyond
+    assert key.startswith("sandbox-")
+
+
 def test_a_local_mirror_or_proxy_needs_a_grant(service, bob, web):
     local = f"http://127.0.0.1:{web.port}"
     environ = {"PIP_INDEX_URL": f"{local}/simple", "http_proxy": local}
