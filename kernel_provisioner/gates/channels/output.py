@@ -9,7 +9,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from ...policy import Policy, show_size
+from ...policy import Policy, raising, show_size
 from ...sanitize import GuestMessage, OutputFilter
 from . import zmtp
 from .messages import Message
@@ -80,7 +80,7 @@ class OutputGuard:
             # A dropped message is not counted, so one huge widget does not silence the others.
             if self._used[traffic] + message.size > allowance:
                 size = show_size(allowance)
-                return None, f"{traffic.value} past {size} are dropped. Raise `max_output` to allow more."
+                return None, f"{traffic.value} past {size} are dropped. {raising('max_output', allowance)}"
             self._used[traffic] += message.size
         return message, None
 
@@ -89,7 +89,7 @@ class OutputGuard:
         self._used[_Traffic.OUTPUT] += message.size
         if self._limit is not None and self._used[_Traffic.OUTPUT] > self._limit:
             size = show_size(self._limit)
-            reason = f"Output past max_output ({size}) is cut. Raise `max_output` to see it."
+            reason = f"Output past max_output ({size}) is cut. {raising('max_output', self._limit)}"
         elif message.cut:
             reason = _TOO_LARGE
         else:
