@@ -33,7 +33,7 @@ test: install build/state/runtimes
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
 
 test-slow: .venv/browser panel build/state/runtimes
-	.ci/install-packages tests network browser stdlib
+	.ci/install-packages tests network browser stdlib programs
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 bench: .venv/browser build/state/runtimes

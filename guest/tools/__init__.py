@@ -47,7 +47,7 @@ class Tools:
             py_compile.compile(f"{FOLDER}/{name}")
         python = shlex.quote(config["python"])
         _script("lib/uv", f"exec {python} -I {FOLDER}/lib/uv_launcher.py")
-        _script("lib/uvx", f"exec {FOLDER}/lib/uv tool run")
+        _script("lib/uvx", f"exec {FOLDER}/lib/uv tool uvx")
         _script("environment/bin/python", f"exec {python}")
         _script("environment/bin/python3", f"exec {python}")
         with open(f"{layer}/pyvenv.cfg") as file:

@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from html import escape
 from pathlib import Path
@@ -111,12 +111,16 @@ class UserFiles:
 
     def _read(self, path: str) -> str | None:
         """A link is followed only to a file of the same kind, as a manager of dotfiles makes them."""
-        real, name = os.path.realpath(path), os.path.basename(path)
-        if not real.endswith(os.path.splitext(name)[1] or name) or not os.path.isfile(real):
-            return None
+        name = os.path.basename(path)
         try:
-            with open(real, "rb") as file:
-                data = screened(path, file.read(_MAX_FILE))
+            with ExitStack() as stack:
+                stack.callback(os.close, place := os.open(path, os.O_PATH))
+                opened = f"/proc/self/fd/{place}"  # So that the file cannot be swapped meanwhile.
+                kind = os.path.splitext(name)[1] or name
+                if not os.readlink(opened).endswith(kind) or not os.path.isfile(opened):
+                    return None
+                with open(opened, "rb") as file:
+                    data = screened(path, file.read(_MAX_FILE))
         except OSError:
             return None
         if data is None:
@@ -197,10 +201,10 @@ class UserFiles:
     def _share_programs(self) -> None:
         folders = [each for place in ("$PATH", *recipe().program_places) for each in self._expand(place)]
         for name in recipe().programs:
-            path = next(filter(_is_compiled, (f"{folder}/{name}" for folder in folders)), None)
-            if not path or within(real := os.path.realpath(path), self._present):
-                continue
-            if self._is_really(path, real) and self._may_share(real):  # Not the shim of a version manager.
+            # A version manager's shim is a script, or a link to a program of another name.
+            found = map(os.path.realpath, filter(_is_compiled, (f"{folder}/{name}" for folder in folders)))
+            real = next((each for each in found if os.path.basename(each) == name), None)
+            if real and not within(real, self._present) and self._may_share(real):
                 self.shares.append(Share(real, f"{_PROGRAMS}/{name}", "mount", False))
                 self.sources.append(real)
 

@@ -58,7 +58,8 @@ class ScratchNotes:
         op, path, to = fields.get("op"), fields.get("path"), fields.get("to")
         if fields.get("area") != "scratch" or fields.get("verdict") != "allowed" or not isinstance(path, str):
             return
-        self._installed |= bool(_INSTALLED.match(to if isinstance(to, str) else path))
+        if not path.startswith(f"{LAYER}/.stubs/"):  # These stand for the host's packages while uv runs.
+            self._installed |= bool(_INSTALLED.match(to if isinstance(to, str) else path))
         if op in ("delete", "rename"):
             self._new.pop(path, None)
         if op == "rename" and isinstance(to, str):

@@ -14,6 +14,7 @@ from kernel_provisioner import SandboxError, audit
 from tests.deploy import served
 from tests.deploy.served import ALICE, BOB, TEAM, fetch, free_port, get, processes, records, status_of
 from tests.deploy.service import SERVICE_UID
+from tests.gates.files.gate import plant
 from tests.gates.ports.clients import SERVER
 from tests.kernels import PATIENCE, eventually
 from tests.leftovers import alive
@@ -56,6 +57,14 @@ def test_a_kernel_has_its_users_rights_and_groups_and_no_more(service, alice):
     assert alice.cell(alice.id, "print(open('team').read())")["stdout"] == "team\n"
     assert (alice.project / "made").stat().st_uid == ALICE
     assert alice.cell(alice.id, "open('roots').read()")["error"] == "PermissionError"
+
+
+def test_a_kernel_has_its_own_users_git_identity_and_data(bob):
+    home = bob.project.parent
+    plant(home, {".gitconfig": "[user]\nname = Bob\n", "nltk_data/corpora/words": "his"})
+    with closing_kernel(bob) as kernel:
+        printed = bob.cell(kernel, f"!git config user.name; cat {home}/nltk_data/corpora/words")["stdout"]
+    assert printed.split() == ["Bob", "his"]
 
 
 def test_a_container_needs_a_grant_and_is_then_the_callers(service, bob):

@@ -66,6 +66,11 @@ def place(kernel, name):
     return kernel.value(found).partition("/lib/")[0]
 
 
+def test_the_hosts_packages_count_as_installed_and_that_gets_no_note(kernel):
+    result = kernel.run("!uv pip list")
+    assert "ipykernel" in result.stdout and result.stderr == ""
+
+
 def test_add_installs_for_the_kernel_only_what_the_host_lacks(kernel):
     uv(kernel, "add one")
     assert '"one>=1"' in (kernel.project / "pyproject.toml").read_text()
@@ -81,7 +86,6 @@ def test_sync_keeps_what_pip_installed_and_remove_takes_its_package(kernel):
     uv(kernel, "pip install --system two")
     assert "Uninstalled" not in uv(kernel, "sync")
     assert place(kernel, "two") == "/opt/sandbox-env"
-    assert "ipykernel" in uv(kernel, "pip list")
     uv(kernel, "add three")
     assert "ipykernel" not in uv(kernel, "remove three") and not place(kernel, "three")
 

@@ -119,6 +119,15 @@ def test_programs_come_with_their_interpreters_and_are_on_the_path(image, tmp_pa
         whole(image, ["no-such-program"])
 
 
+def test_a_program_comes_with_what_the_recipe_says_that_it_needs(image, tmp_path, monkeypatch):
+    (plugin := tmp_path / "plugins-7/png.so").parent.mkdir()
+    plugin.touch()
+    needs = [f"{tmp_path}/{{plugins,lacking}}-*", "tabs", "no-such-program"]
+    monkeypatch.setitem(contents._recipe(), "companions", [{"programs": ["curl"], "needs": needs}])
+    wanted = {str(plugin), os.path.realpath(shutil.which("tabs"))}
+    assert wanted <= whole(image, [CURL]).keys() and not wanted & whole(image).keys()
+
+
 def test_every_library_that_the_loader_opens_is_found():
     tree = Tree()
     add_libraries(tree, [CURL])

@@ -7,10 +7,11 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 from ...errors import SandboxError
 from ...system.paths import shipped
-from .. import stamps
+from .. import etc, stamps
 from ..host import Image, within
 from .libraries import add_libraries
 from .tree import FOLDER, Tree
@@ -47,6 +48,8 @@ def plan(image: Image, programs: Iterable[str]) -> list[Tree]:
             further.follow(link)
     for program in programs:
         _add_program(further, program)
+        for companion in _companions(os.path.basename(program)):
+            further.mirror(companion)
     add_libraries(further, [*_loadable(environment), *_loadable(further)])
     present = system.keys() | environment.keys()
     further = Tree.of((path, entry) for path, entry in further.items() if path not in present)
@@ -72,7 +75,7 @@ def trial_tree(script: str) -> Tree:
 
 
 @cache
-def _recipe() -> dict[str, list[str]]:
+def _recipe() -> dict[str, Any]:
     return tomllib.loads((shipped("snapshots") / "disk.toml").read_text())
 
 
@@ -85,6 +88,13 @@ def _find_program(program: str) -> str | None:
     if os.path.isabs(program):
         return program
     return None if "/" in program else _find(program) or shutil.which(program)
+
+
+def _companions(name: str) -> list[str]:
+    """The paths that the recipe adds to a program, of those that this user can read."""
+    needs = [need for each in _recipe()["companions"] if name in each["programs"] for need in each["needs"]]
+    found = (path for need in needs for path in (etc.matches(need) if "/" in need else [_find(need)]))
+    return [path for path in found if path and os.access(path, os.R_OK)]
 
 
 def _bootable(script: str) -> Tree:
