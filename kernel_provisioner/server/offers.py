@@ -1,6 +1,7 @@
 """Which rule the panel offers for a blocked attempt. No I/O."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..audit import Record
@@ -29,25 +30,22 @@ def rule_for(record: Record, ceilings: Mapping[str, Any]) -> str | None:
         return None
     try:
         host = normalise(name)
-        if reserved_kind(host) in _NEVER or _is_unreachable(str(host), port):
-            return None
-        rule = bracketed(host) if port is None or port in WEB_PORTS else f"{bracketed(host)}:{port}"
-        if rule.partition(".")[0] == "pypi" and rule == host:
-            rule = PIP  # The preset allows only downloads. A rule for the host would allow uploads too.
-        elif rule == host and record.get("op") != "request":  # A blocked request needs more than a preset.
-            rule = _within(ceilings, presets.preset_for(host)) or rule
-        check_ceiling(ceilings, "allow_hosts", rule)
-    except (ValueError, SandboxError):
+    except ValueError:
         return None
-    return rule
-
-
-def _within(ceilings: Mapping[str, Any], rule: str | None) -> str | None:
-    try:
-        check_ceiling(ceilings, "allow_hosts", rule or [])
-    except SandboxError:
+    if reserved_kind(host) in _NEVER or _is_unreachable(str(host), port):
         return None
-    return rule
+    rules = [f"{bracketed(host)}:{port}"]
+    if port is None or port in WEB_PORTS:
+        # A preset allows only downloads, so it comes first. A rule for the host would allow uploads too.
+        # A request that was blocked needs more than a preset gives.
+        known = None if record.get("op") == "request" else presets.preset_for(host)
+        preset = PIP if str(host).partition(".")[0] == "pypi" else known
+        rules = [preset, bracketed(host)] if preset else [bracketed(host)]
+    for rule in rules:
+        with suppress(SandboxError):
+            check_ceiling(ceilings, "allow_hosts", rule)
+            return rule
+    return None
 
 
 def _is_unreachable(name: str, port: object) -> bool:

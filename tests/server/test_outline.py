@@ -27,6 +27,37 @@ def test_a_file_counts_once_and_only_in_the_project():
     assert (group["title"], group["counts"], group["rows"]) == ("x = 1", {"files": 1, "blocked": 1}, 7)
 
 
+def test_the_headings_of_a_start_and_an_end_have_the_time_of_that_event():
+    start, end = (("sandbox", {"event": event}) for event in ("start", "end"))
+    allowing, outline = ("policy", {"action": "allow"}), Outline(Filter())
+    for record in numbered((None, each) for each in [start, allowing, end, start, allowing, end]):
+        outline.add(record | {"time": str(record["seq"])})
+    headings = [(group["title"], group["time"]) for group in outline.since(0)]
+    assert headings == [("start", "1"), ("end", "3"), ("start", "4"), ("end", "6")]
+
+
+def test_cells_count_as_undone_while_the_project_is_without_their_changes():
+    outline, seen = Outline(Filter()), {}
+
+    def after(cell, kind, fields):
+        cursor = outline.seq
+        outline.add({"seq": cursor + 1, "time": "", "type": kind, "cell": cell, **fields})
+        seen.update((group["cell"], group["undone"]) for group in outline.since(cursor))
+        return [cell for cell, undone in seen.items() if undone], outline.can_redo
+
+    def undo(target, outcome="1 taken back, 0 left"):
+        return after(None, "policy", {"action": "undo", "detail": f"to before {target}: {outcome}"})
+
+    for cell in (1, 2, 3):
+        assert after(cell, *START) == ([], False)
+    assert undo("cell 1", "stopped halfway") == ([], False)
+    assert undo("cell 1") == ([1, 2, 3], True)
+    assert undo("cell 3, forced") == ([3], True)
+    assert undo("the last undo") == ([1, 2, 3], True)
+    after(4, *START)
+    assert undo("the last undo, forced") == ([4], False)
+
+
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(
     st.lists(

@@ -41,6 +41,7 @@ class Connection:
         self._exchange: Exchange | None = None
         self._counted = 0, 0
         self._server_name: Host | None = None
+        self._denied_address: Host | None = None
         self._cut: str | None = None
 
     async def run(self, asking: Asking) -> None:
@@ -59,6 +60,7 @@ class Connection:
             clean = True
         except Denied as denial:
             verdict, self._rule, error = "denied", denial.rule, str(denial)
+            self._denied_address = denial.address
             self._journal.blocked(str(self.to), denial)
         except (OSError, EOFError, Malformed) as failure:
             error = describe(failure)
@@ -108,6 +110,7 @@ class Connection:
 
     def _record(self, state: str, verdict: str = "allowed", error: str | None = None) -> None:
         upstream, before = self._upstream, self._counted
+        address = upstream.address if upstream else self._denied_address
         if upstream:
             self._counted = upstream.socket.sent, upstream.socket.received
         self._journal.record(
@@ -117,7 +120,7 @@ class Connection:
             self._rule,
             connection=self._number,
             state=state,
-            address=str(upstream.address) if upstream and upstream.address else None,
+            address=str(address) if address else None,
             proxy=upstream.proxy if upstream else None,
             server_name=str(self._server_name) if self._server_name else None,
             sent=self._counted[0] - before[0],

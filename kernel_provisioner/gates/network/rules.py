@@ -61,9 +61,11 @@ class Denied(Exception):
         remedy: str | None = None,
         advice: str = "",
         quiet: bool = False,
+        address: Address | None = None,
     ) -> None:
         super().__init__(why)
         self.rule, self.remedy, self.advice, self.quiet = rule, remedy, advice, quiet
+        self.address = address  # It is set if the name is allowed, and this address of it is not.
 
 
 class Rules:
@@ -113,7 +115,7 @@ class Rules:
             return None
         if self.pip and self.pip.may_reach(*to, kind):
             return None
-        raise Denied(f"it resolves to {address}, which is {kind}", remedy=at.remedy)
+        raise Denied(f"it resolves to {address}, which is {kind}", remedy=at.remedy, address=address)
 
     def grant(self, to: Destination, address: Address, proxy: bool = False) -> None:
         """Judge an address that is about to be dialled, for a rule, for pip's settings or as a proxy."""

@@ -85,8 +85,19 @@ def test_a_name_that_resolves_to_loopback_needs_a_rule_for_that_range(start_gate
         gate.connect(API, server.port)
     assert server.connections == 0
     assert "resolves to 127.0.0.1, which is loopback" in gate.notes()[0]
+    assert [each["address"] for each in gate.records() if each["verdict"] == "denied"] == ["127.0.0.1"]
     gate.ask("change_rule", action="allow", host=gate.notes()[0].split()[-1])
     gate.connect(API, server.port).close()
+
+
+def test_host_internal_is_blocked_at_its_port_so_that_the_remedy_has_it(start_gate, serve):
+    server = serve(echo)
+    gate = start_gate()
+    assert gate.lookup("host.internal")
+    with pytest.raises(ConnectionRefusedError):
+        gate.connect("host.internal", server.port)
+    assert server.connections == 0
+    assert gate.notes()[0].endswith(f" host.internal:{server.port}")
 
 
 def test_a_denied_address_denies_the_names_that_have_it(start_gate, serve):
