@@ -46,6 +46,9 @@ export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   constructor(panel: NotebookPanel, api: Api, reveal: (group?: Group) => void) {
     super(panel, api, reveal);
     this.changed.connect(() => this.marked !== this.kernel?.cache.groups && this.mark());
+    panel.sessionContext.kernelChanged.connect((_, { oldValue, newValue }) => {
+      this.earlier = oldValue?.id === newValue?.id ? this.earlier : null;
+    }, this);
     // A cell that is moved or pasted gets a new widget.
     panel.model?.cells.changed.connect(() => requestAnimationFrame(() => this.mark()), this);
     // Reloading the file from disk gives such a notebook's cells new ids too.

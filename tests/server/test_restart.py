@@ -45,7 +45,9 @@ def test_cells_say_why_a_restart_failed_and_the_next_one_loses_nothing(
         assert run("open('/tmp/kept').close()")["status"] == "ok"
         assert not (server.project / "ran").exists()
 
-        assert restart(good + "[") is not None
+        server.policy.write_text(good + "[")
+        server.post(f"kernels/{kernel_id}/stop")  # Jupyter takes that for a crash, and restarts it by itself.
+        eventually(failure)
         server.process.send_signal(signal.SIGTERM)
         eventually(lambda: server.process.poll() is not None)
         assert server.process.returncode == 0

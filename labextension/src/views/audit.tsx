@@ -126,7 +126,7 @@ export function Audit(props: { model: PanelModel; kernel: KernelModel; app: AppA
       {!cache.loaded && !cache.error && (
         <Placeholder>Reading the log…{cache.seq > 0 && ` ${cache.seq.toLocaleString()} records`}</Placeholder>
       )}
-      {cache.loaded && cache.groups.length === 0 && (
+      {cache.loaded && !cache.error && cache.groups.length === 0 && (
         <Placeholder>{model.filtering ? 'No records match.' : 'There are no records yet.'}</Placeholder>
       )}
       {cache.loaded && cache.groups.length > 0 && (

@@ -84,7 +84,7 @@ export function Details(props: {
       </div>
       <div className="jp-Sandbox-fields" tabIndex={0}>
         {error && <Alert tone="denied">{error}</Alert>}
-        {typeof record?.code === 'string' && <pre>{inert(record.code, '\n\t')}</pre>}
+        {typeof record?.code === 'string' && record.code && <pre>{inert(record.code, '\n\t')}</pre>}
         {record && (row || cell === null) && <Fields record={record} />}
         {Boolean(answer?.clipped) && <p className="jp-Sandbox-quiet">Shortened. The export has all of it.</p>}
       </div>

@@ -44,6 +44,9 @@ export class Banner {
   show(notice: Notice | null): void {
     this.notice = notice;
     if (!notice || this.header.isDisposed) {
+      if (this.widget?.node.contains(document.activeElement)) {
+        this.header.parent?.activate();
+      }
       this.widget?.dispose();
       this.widget = null;
     } else if (this.widget) {
