@@ -12,7 +12,7 @@ from kernel_provisioner.backends.gvisor import spec, stage
 from kernel_provisioner.backends.snapshots import kernel_environment
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.images import disk
-from kernel_provisioner.images.host import LAYER
+from kernel_provisioner.images.host import LAYER, TOOLS
 from tests.images.samples import file, folder, link, pretend_python
 
 ELF = b"\x7fELF"
@@ -138,7 +138,7 @@ def test_the_images_variables_yield_to_the_sandboxs_and_the_users(load):
     env = ["PATH=/usr/local/bin", "HOME=/app", "LANG=de_DE", "A=b=c", "TZ=UTC", "PYTHONHOME=/usr/local"]
     image = load(pretend_python("ipykernel"), env=env)
     found = kernel_environment(image, Shape(1, None, env={"TZ": "Asia/Tokyo"}))
-    assert found["PATH"].startswith(f"{LAYER}/bin:/usr/local/bin:")
+    assert found["PATH"].startswith(f"{TOOLS}/bin:{LAYER}/bin:/usr/local/bin:")
     wanted = {"HOME": "/home/sandbox", "LANG": "de_DE", "A": "b=c", "TZ": "Asia/Tokyo", "SHELL": "/bin/sh"}
     assert wanted.items() <= found.items() and "PYTHONHOME" not in found
 
