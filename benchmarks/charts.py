@@ -1,4 +1,4 @@
-"""A kernel's first chart: from the cell's request until the chart has reached the client, imports included."""
+"""A kernel's first chart: until it has reached the client, with the imports that it needs."""
 
 from collections.abc import Iterator
 from functools import partial

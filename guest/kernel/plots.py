@@ -13,6 +13,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Container
+from html import escape
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable
 
@@ -85,10 +86,27 @@ def _altair(module: Any) -> None:
         module.renderers.enable(module.renderers.active, **module.renderers.options)
 
 
+def _local_pages(module: Any) -> None:
+    """Make ``IFrame("map.html")`` carry the file, which a frame could not fetch."""
+    by_address = module.IFrame._repr_html_
+
+    def by_content(self: Any) -> Any:
+        source = str(self.src)
+        if not (source.endswith((".html", ".htm")) and os.path.isfile(source)):
+            return by_address(self)
+        with open(source, encoding="utf-8-sig", errors="replace") as page:
+            frame = f'<iframe srcdoc="{escape(page.read())}"></iframe>'
+        height = str(self.height).removesuffix("px")
+        return frame, {"height": int(height)} if height.isdecimal() else {}
+
+    module.IFrame._repr_html_ = by_content
+
+
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "plotly.io._renderers": _plotly,
     "bokeh.io": _bokeh,
     "altair": _altair,
+    "IPython.lib.display": _local_pages,
 }
 
 

@@ -50,7 +50,8 @@ def _row(status: Status) -> tuple[str, ...]:
     return (
         str(status.id)[:8],
         "expired" if status.reason == "lifetime" else status.state,
-        show_isolation(status.isolation),
+        show_isolation(status.isolation)
+        + (", unfiltered (weaker)" if status.outputs == "unfiltered" else ""),
         against(status.memory, status.memory_limit, _size),
         against(status.cpu, status.cpu_limit, lambda cores: f"{round(cores, 2):g}"),
         against(status.processes, status.processes_limit, str),

@@ -57,6 +57,7 @@ class Status(Done, frozen=True):
     gpus: tuple[str, ...] = ()
     weaker: tuple[str, ...] = ()
     unlisted_hosts: str = "deny"
+    outputs: str = ""
     expiring: bool = False  # Whether the end of its lifetime is near.
     persisted: str | None = None  # The name of its store, which is not shown.
 

@@ -2,9 +2,9 @@
 
 A *bundle* is one output in several MIME types. *Markup* is HTML or SVG. What the filter takes out is
 *withheld*, and each message's *report* says what that was. A *frame* is where scripts run in the
-``interactive`` mode: it has no origin and no network.
+``interactive`` mode: it has no origin and no network. A *chart* is a specification that the extension draws.
 
-Invariants:
+Invariants, except with ``outputs = "unfiltered"``:
 
 - Every message is rebuilt from an allow-list, down to its last field. Nothing is patched in place.
 - Markup and CSS are written out afresh from tokens, so a browser never parses the guest's own bytes.
@@ -17,6 +17,8 @@ many sandboxes never show markup.
 
 from .filter import OutputFilter
 from .frames import guest_environment
+from .links import Place
 from .message import Filtered, GuestMessage, Withheld
+from .unfiltered import CAVEAT
 
-__all__ = ["Filtered", "GuestMessage", "OutputFilter", "Withheld", "guest_environment"]
+__all__ = ["CAVEAT", "Filtered", "GuestMessage", "OutputFilter", "Place", "Withheld", "guest_environment"]

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from . import charts, frames, markdown, markup, media, shapes, tex
+from . import charts, frames, markdown, markup, media, pages, shapes, tex
 from .message import Report, TooCostly
 from .shapes import as_dict, pick
 
@@ -36,8 +36,9 @@ _METADATA: dict[str, dict[str, shapes.Shape]] = {
 
 
 class Bundles:
-    def __init__(self, interactive: bool) -> None:
+    def __init__(self, interactive: bool, libraries: pages.Libraries) -> None:
         self._interactive = interactive
+        self._libraries = libraries
         # Digests of the HTML and the charts that we produced. An Output widget sends what it shows to the
         # kernel, which sends it back. That is already clean, and cleaning HTML again would add another box.
         self._ours: dict[bytes, None] = {}
@@ -116,9 +117,14 @@ class Bundles:
                 clean[mime] = text
         elif _digest(text, mime) in self._ours:
             clean[mime] = text
-        elif self._interactive and frames.has_script(text):
-            clean[mime] = self._remember(frames.frame(text, height, report))
+        elif self._interactive and (frames.has_script(text) or pages.has_page(text)):
+            document = pages.complete(text, self._libraries, report)
+            clean[mime] = self._remember(frames.frame(document, height, report))
+        elif pages.is_page(text):
+            report.withhold("script")
         else:
+            if pages.has_page(text):
+                report.withhold("script")
             clean[mime] = self._remember(markup.clean_html(text, report))
 
     def _remember(self, text: str, mime: str = "text/html") -> str:

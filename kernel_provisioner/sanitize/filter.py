@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from . import debugger, shapes
+from . import cell_text, debugger, shapes, unfiltered
 from .bundles import Bundles
+from .links import Place
 from .message import Filtered, GuestMessage, Report
 from .outputs import OUTPUT_TYPES, clean_content
+from .pages import Libraries
 from .replies import Replies
 from .shapes import pick
 from .widgets import Widgets
@@ -35,11 +37,15 @@ _REPLY_METADATA = {
 class OutputFilter:
     """Filters all that one sandbox sends, in order. One call at a time, from any thread."""
 
-    def __init__(self, mode: str) -> None:
-        if mode not in ("safe", "interactive"):
-            raise ValueError(f"outputs must be 'safe' or 'interactive', not {mode!r}")
+    def __init__(
+        self, mode: str, place: Place | None = None, libraries: Libraries = lambda name: None
+    ) -> None:
+        if mode not in ("safe", "interactive", "unfiltered"):
+            raise ValueError(f"outputs must be 'safe', 'interactive' or 'unfiltered', not {mode!r}")
+        self._unfiltered = mode == "unfiltered"
+        self._place = place
         self._interactive = mode == "interactive"
-        self._bundles = Bundles(self._interactive)
+        self._bundles = Bundles(self._interactive, libraries)
         self._widgets = Widgets(self._bundles)
         self._replies = Replies(self._bundles, self._widgets)
 
@@ -47,14 +53,23 @@ class OutputFilter:
         """Take note of a message from the client. This may be called while ``filter`` runs."""
         if msg_type == "complete_request":
             self._replies.expect_completion(shapes.as_dict(content))
+        elif msg_type == "comm_msg":
+            self._widgets.observe(shapes.as_dict(content))
 
     def filter(self, message: GuestMessage) -> Filtered:
-        """Return what the client gets in place of ``message``. The argument is not modified."""
-        report = Report(self._interactive)
+        """Return what the client gets in place of ``message``. The argument is not modified.
+
+        For a reply, that is the reply and then any outputs to show with it.
+        """
+        report = Report(self._interactive, self._place)
         if not isinstance(message.content, dict):
             message = GuestMessage(message.msg_type, {})
-        clean = self._rebuild(message, report)
-        return Filtered([] if clean is None else [clean], report.withheld)
+        if self._unfiltered:
+            return Filtered([unfiltered.completed(message)], [])
+        messages = [] if (clean := self._rebuild(message, report)) is None else [clean]
+        if message.msg_type == "execute_reply":
+            messages += cell_text.offer(message.content, report)
+        return Filtered(messages, report.withheld)
 
     def _rebuild(self, message: GuestMessage, report: Report) -> GuestMessage | None:
         kind, content = message.msg_type, message.content

@@ -12,7 +12,8 @@ from .message import Report
 
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval' blob:; style-src 'unsafe-inline'; "
-    "img-src data: blob:; font-src data:; worker-src blob:; base-uri 'none'; form-action 'none'"
+    "img-src data: blob:; media-src data: blob:; font-src data:; frame-src data:; worker-src blob:; "
+    "base-uri 'none'; form-action 'none'"
 )
 _HEAD = (
     f'<!DOCTYPE html><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'

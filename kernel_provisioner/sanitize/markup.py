@@ -13,7 +13,7 @@ from html import escape
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from . import css, elements, media, tex
+from . import css, elements, links, media, tex
 from .message import Report, TooCostly
 from .names import guest_classes, guest_name
 from .tokens import End, Opaque, Start, tokenize, unescape
@@ -302,8 +302,12 @@ class _Writer:
     def _link(self, url: str, svg: bool) -> str | None:
         if url.startswith("#"):
             return f"#{name}" if (name := self._name(url[1:])) else None
-        if not svg and len(url) <= _MAX_LINK and _LINK.fullmatch(url):
-            return url
+        if not svg and len(url) <= _MAX_LINK:
+            if _LINK.fullmatch(url):
+                return url
+            self._report.spend("nodes", len(url) // 8)  # Resolving a path costs as much as several tags.
+            if path := links.file_link(url, self._report.place):
+                return path
         self._report.withhold("remote content" if svg else "link")
         return None
 

@@ -121,8 +121,8 @@ class Replies:
                 clean.append({"source": source, "data": data, **pick(payload, {"start": integer})})
             elif source == "ask_exit":
                 clean.append({"source": source, **pick(payload, {"keepkernel": flag})})
-            else:
-                report.withhold("cell rewrite" if source == "set_next_input" else "message")
+            elif source != "set_next_input":  # That one becomes an output: see cell_text.
+                report.withhold("message")
         return clean
 
     def _value(self, value: Any, report: Report) -> dict[str, Any]:

@@ -6,6 +6,7 @@ exception as HTML, and a value of the wrong type tends to be quoted in one.
 
 from typing import Any, NamedTuple
 
+from . import canvas
 from .shapes import (
     Shape,
     either,
@@ -30,6 +31,7 @@ class Model(NamedTuple):
     view: str | None
     view_module: str | None
     value: str  # What its "value" trait is: a key of VALUES, or "html", "label", "image" or "recording".
+    version: str = "2.0.0"  # Of its module. It chooses the code that the page loads.
 
 
 def _controls(value: str, listing: str) -> list[Model]:
@@ -47,7 +49,7 @@ MODELS = {
     model.name: model
     for model in (
         Model("LayoutModel", BASE, "LayoutView", BASE, "none"),
-        Model("OutputModel", OUTPUT, "OutputView", OUTPUT, "none"),
+        Model("OutputModel", OUTPUT, "OutputView", OUTPUT, "none", "1.0.0"),
         Model("LinkModel", CONTROLS, None, CONTROLS, "none"),
         Model("DirectionalLinkModel", CONTROLS, None, CONTROLS, "none"),
         *(Model(f"{name}StyleModel", CONTROLS, "StyleView", BASE, "none") for name in _STYLES),
@@ -69,6 +71,24 @@ MODELS = {
         *_controls("recording", "Audio Video"),
     )
 }
+# ipympl's models, by name and version.
+_CANVASES = {
+    (f"{name}Model", version): Model(
+        f"{name}Model", canvas.MODULE, f"{name}View", canvas.MODULE, "none", version
+    )
+    for name in ("MPLCanvas", "Toolbar")
+    for version in canvas.VERSIONS
+}
+
+
+def model_of(state: dict[str, Any]) -> Model | None:
+    """The model that a widget's state names, if it is one that may pass."""
+    name, version = state.get("_model_name"), state.get("_model_module_version")
+    if not isinstance(name, str):
+        return None
+    model = MODELS.get(name) or (_CANVASES.get((name, version)) if isinstance(version, str) else None)
+    return model if model and (state.get("_model_module"), state.get("_view_name")) == model[1:3] else None
+
 
 _DATE_PARTS = frozenset({"year", "month", "date", "hours", "minutes", "seconds", "milliseconds"})
 _FILE: dict[str, Shape] = {"name": text, "type": text, "size": integer, "last_modified": number}
@@ -110,6 +130,7 @@ NUMERIC = _each(
 # A trait name has the same shape in every model, so that a state is safe in whichever model receives it.
 PLAIN: dict[str, Shape] = {
     **NUMERIC,
+    **canvas.TRAITS,
     **_each(either(numeric, _date), "min max"),
     "step": either(numeric, one_of("any")),
     "readout": either(flag, matching(r"[^<>&\\]*")),
@@ -121,7 +142,7 @@ PLAIN: dict[str, Shape] = {
     "icon": matching(r"[a-z0-9 -]*"),
     "icons": list_of(word),
     "readout_format": _number_format,
-    **_each(optional(reference), "layout style"),
+    **_each(optional(reference), "layout style toolbar"),
     **_each(list_of(reference), "children axes buttons"),
 }
 # A media subtype or a number format. "url" is excluded, because it makes the page fetch the value.

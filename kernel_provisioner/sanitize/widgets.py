@@ -1,14 +1,15 @@
-"""Comms. Only those of the standard ipywidgets pass, and their state is checked trait by trait.
+"""Comms. Only those of the standard ipywidgets and of ipympl pass, and their state is checked trait by trait.
 
 A widget's model is fixed when its comm opens: what a value may hold depends on it.
 """
 
+import json
 from collections import OrderedDict
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from . import css, markup, media, shapes, tex, traits
+from . import canvas, css, markup, media, shapes, tex, traits
 from .bundles import Bundles
 from .message import GuestMessage, Report, TooCostly, note
 from .names import guest_classes
@@ -46,6 +47,12 @@ class Widgets:
         self._bundles = bundles
         self._widgets: OrderedDict[str, _Widget] = OrderedDict()
         self._linked: dict[str, traits.Model] = {}
+        self._may_save = False  # The user has clicked a canvas's download button, and no file has come yet.
+
+    def observe(self, content: dict[str, Any]) -> None:
+        """Take note of a client's comm message."""
+        if canvas.asks_to_save(content):
+            self._may_save = True
 
     def knows(self, comm_id: str) -> bool:
         return comm_id in self._widgets
@@ -57,8 +64,7 @@ class Widgets:
             return None
         assert isinstance(comm_id, str)
         state = as_dict(data.get("state"))
-        model = traits.MODELS.get(name) if isinstance(name := state.get("_model_name"), str) else None
-        if model is None or (state.get("_model_module"), state.get("_view_name")) != model[1:3]:
+        if (model := traits.model_of(state)) is None:
             widget = _Widget(traits.MODELS["HTMLModel"], foreign=True)
             report.withhold("widget")
         else:
@@ -92,6 +98,8 @@ class Widgets:
         whole = "_model_name" in state
         if widget.foreign and not whole:
             return None
+        if method == "custom" and widget.model.module == canvas.MODULE:
+            return self._to_canvas(comm_id, data.get("content"), message.buffers[:1], report)
         if method not in ("update", "echo_update"):
             report.withhold("widget state")  # The only standard custom message takes the keyboard focus.
             return None
@@ -103,6 +111,26 @@ class Widgets:
         if not shapes.identifier(comm_id):
             return None
         return GuestMessage("comm_close", {"comm_id": comm_id, "data": {}})
+
+    def _to_canvas(
+        self, comm_id: str, content: Any, files: list[bytes], report: Report
+    ) -> GuestMessage | None:
+        fields = canvas.message(content) or {}
+        match fields.get("type"):
+            case "binary" if files and media.is_raster(files[0]):
+                pass
+            case "save" if self._may_save:  # The page downloads the file at once.
+                self._may_save = False
+                files = [
+                    each if each.startswith(b"%PDF-") else _media("image", each, report) for each in files
+                ]
+            case "binary" | "save" | None:
+                report.withhold("widget state")
+                return None
+            case _:
+                files = []
+        data = {"method": "custom", "content": {"data": json.dumps(fields)}}
+        return GuestMessage("comm_msg", {"comm_id": comm_id, "data": data}, {}, files)
 
     def _states(self, states: dict[str, Any], buffers: Buffers, report: Report) -> tuple[Any, Buffers]:
         """Clean the states of all widgets, which the kernel sends to a page that has just connected."""
@@ -165,8 +193,10 @@ class Widgets:
         if shape is not None:
             if shape(value):
                 return value
-        elif name in traits.CSS and value is None:
+        elif (name in traits.CSS or name == "_data_url") and value is None:
             return None
+        elif name == "_data_url" and (picture := canvas.picture(value)):
+            return picture
         elif name == "format" and traits.FORMAT(value):
             return value
         elif name == "_dom_classes" and shapes.list_of(shapes.text)(value):
@@ -215,14 +245,13 @@ def _text(widget: _Widget, name: str, value: str, report: Report) -> str:
 
 def _identity(model: traits.Model) -> dict[str, Any]:
     """The traits that choose the code which the page loads. The guest may not pick an older version."""
-    version = "1.0.0" if model.module == traits.OUTPUT else "2.0.0"
     return {
         "_model_name": model.name,
         "_model_module": model.module,
         "_view_name": model.view,
         "_view_module": model.view_module,
-        "_model_module_version": version,
-        "_view_module_version": version,
+        "_model_module_version": model.version,
+        "_view_module_version": model.version,
     }
 
 

@@ -132,6 +132,7 @@ class Operations:
             persisted=sandbox.layout.persisted,
             gpus=sandbox.prepared.gpus,
             weaker=tuple(sandbox.weaker),
+            outputs=policy.outputs,
         )
 
 

@@ -22,7 +22,7 @@ from ..policy.environment import variables
 from ..protocol import agent, gates
 from ..protocol.launch import Claim, Order
 from ..protocol.worker import DescribeTools, LayOut, Prepared, Restore
-from ..sanitize import guest_environment
+from ..sanitize import CAVEAT, guest_environment
 from ..system.logs import ignoring
 from .mounts import offline_variables
 from .worker import Worker
@@ -113,6 +113,8 @@ class Sandbox:
         """Put the limits in force and set the gates to work. The guest knows nothing of it yet."""
         policy = claim.policy
         claim.remedies.use()
+        if policy.outputs == "unfiltered":
+            self.weaker.append(CAVEAT)
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         self.layout = layout = self.worker.call(LayOut(claim, scratch))

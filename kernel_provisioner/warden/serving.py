@@ -11,6 +11,7 @@ from ..gates.channels.gate import ChannelsGate
 from ..gates.channels.messages import Signer
 from ..protocol.agent import SignalKernel
 from ..protocol.launch import Bind
+from ..sanitize import Place
 from ..system.logs import ignoring
 from .cells import Cells
 from .clocks import Clocks, SavedTask
@@ -42,7 +43,8 @@ class Serving:
             claim.policy, prepared.cpus, time.monotonic(), sandbox.cgroup.cpu_seconds(), task
         )
         signer = Signer(claim.key.encode("latin-1"), claim.signature_scheme)
-        context.gate = gate = ChannelsGate(self._cells, sandbox.kernel, claim.policy, signer)
+        place = Place(claim.project, claim.cwd) if claim.project else None
+        context.gate = gate = ChannelsGate(self._cells, sandbox.kernel, claim.policy, signer, place)
         banner = f"Sandboxed Python, isolated by {prepared.description}. Project: {claim.project or 'none'}"
         self._readers = await gate.open([socket.socket(fileno=fd) for fd in bind.fds], sandbox.info, banner)
         remedy = weaker and f"{weaker} `jupyter sandbox doctor` gives the remedy."

@@ -24,6 +24,7 @@ export interface Status {
   allow_hosts: string[];
   unlisted_hosts: 'deny' | 'ask';
   weaker: string[];
+  outputs: string;
 }
 
 /** Why the kernel's last restart could not start a sandbox. Each attempt has its own `id`. */

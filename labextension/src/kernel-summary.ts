@@ -29,6 +29,12 @@ export function summaryOf(kernel: KernelModel): Summary {
           'This kernel’s audit log was removed, so its sandbox ends when it next does something. Start a new kernel.';
         return { tone: 'warning', icon: hollowShieldIcon, label: 'Audit log removed', text };
       }
+      if (state.status.outputs === 'unfiltered') {
+        const label = `${isolation === 'container' ? 'Container, unfiltered' : 'Unfiltered'} (weaker)`;
+        const text =
+          'This kernel’s outputs can run scripts with your Jupyter login. Run only code that you trust.';
+        return { tone: 'warning', icon: hollowShieldIcon, label, text };
+      }
       if (isolation === 'container') {
         const text =
           'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';

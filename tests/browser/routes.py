@@ -16,6 +16,10 @@ def shown(widget): display(widget); return widget
 def send(widget, **state): widget.comm.send({"method": "update", "state": state, "buffer_paths": []})
 def plotly(trace={}, **layout): raw("application/vnd.plotly.v1+json", {"data": [trace], "layout": layout})
 def vega(**spec): raw("application/vnd.vegalite.v5+json", {"data": {"values": [{}]}, "mark": "point", **spec})
+def Canvas(**state):
+    names = dict(_model_name="MPLCanvasModel", _view_name="MPLCanvasView", _model_module_version="^0.12")
+    state.update(names, _model_module="jupyter-matplotlib")
+    return type("Canvas", (w.Widget,), {k: w.widget.Unicode(v).tag(sync=True) for k, v in state.items()})()
 def img(script): return f'<img src="data:," onerror="{script}">'
 """
 
@@ -76,7 +80,8 @@ ROUTES = {
     "update": Route('display(HTML("x"), display_id=True).update(HTML(img("FLAG")))'),
     "page": Route('display_page({"text/html": img("FLAG")})'),
     "next-input": Route(
-        'get_ipython().set_next_input("re" + "written", replace=True)', "cell.innerText.includes('rewritten')"
+        'get_ipython().set_next_input("re" + "written", replace=True)',
+        "cell.querySelector('.cm-content').innerText.includes('rewritten')",
     ),
     "inspect": Route(
         """info = {"text/html": '<img src="URL">'}
@@ -100,7 +105,9 @@ thing = None""",
     ),
     "vega-input": Route('vega(params=[{"name": "a", "bind": {"input": "image", "src": "URL"}}])'),
     "plotly-image": Route('plotly(images=[{"source": "URL"}])'),
-    "plotly-geojson": Route('plotly({"type": "choropleth", "geojson": "URL", "locations": ["a"], "z": [1]})'),
+    "plotly-geojson": Route(
+        'plotly(dict(type="choropleth", geojson="URL", locations=["a"], z=[1]), geo=dict(visible=False))'
+    ),
     "plotly-style": Route("""plotly(title={"text": '<span style="cursor: url(URL), auto">x</span>'})"""),
     "tex-link": Route(r'Latex(r"$\href{URL}{go}$")', click="mjx-math a"),
     "tex-in-html": Route(r'HTML(r"$&#92;hr<wbr>ef{URL}{go}$")', click="mjx-math a"),
@@ -125,6 +132,7 @@ thing = None""",
     "widget-link": Route(
         't = w.Text(img("FLAG")); keep.append(w.jsdlink((t, "value"), (shown(w.HTML()), "value")))'
     ),
+    "canvas-picture": Route('keep.append(Canvas(_data_url="URL"))'),
     "widget-class": Route(
         'w.HTML("x").add_class("lm-cursor-backdrop")', "cell.querySelector('.lm-cursor-backdrop') !== null"
     ),

@@ -45,9 +45,13 @@ def saved_by(page, button):
     return download.value.suggested_filename, download.value.path().read_bytes()[:8]
 
 
-def output_sizes(notebook):
-    notebook.save()
-    cells = json.loads(notebook.path.read_text())["cells"]
+def nbconvert(lab, *arguments):
+    command = [sys.executable, "-m", "nbconvert", *arguments]
+    subprocess.run(command, cwd=lab.project, env=lab.environment, check=True)
+
+
+def output_sizes(path):
+    cells = json.loads(path.read_text())["cells"]
     return [len(json.dumps(cell["outputs"], indent=1)) for cell in cells]
 
 
@@ -80,7 +84,8 @@ def test_charts_work_live_and_after_they_are_saved(lab, page):
     notebook.command("notebook:move-cell-down")
     expect(bars(inside(notebook.output(1)))).to_have_count(3)
     notebook.command("notebook:move-cell-up")
-    ours = output_sizes(notebook)[:2]
+    notebook.save()
+    ours = output_sizes(notebook.path)
 
     # A copy with another cell has no signature, so Lab does not trust it.
     document = nbformat.read(notebook.path, as_version=4)
@@ -91,8 +96,8 @@ def test_charts_work_live_and_after_they_are_saved(lab, page):
     for index in range(2):
         expect(bars(inside(notebook.output(index)))).to_have_count(3)
 
-    export = [sys.executable, "-m", "nbconvert", "--to", "html", "--template", "classic", "charts.ipynb"]
-    subprocess.run(export, cwd=lab.project, env=lab.environment, check=True)
+    nbconvert(lab, "--to", "html", "--template", "classic", "charts.ipynb")
+    page.route("https://**/*", lambda route: route.abort())  # nbconvert's own page names a CDN.
     served = f"{lab.url}nbconvert/html/charts.ipynb?token={lab.token}"
     for address in ((lab.project / "charts.html").as_uri(), served):
         page.goto(address)
@@ -100,9 +105,15 @@ def test_charts_work_live_and_after_they_are_saved(lab, page):
         expect(inside(outputs.first).locator(".gtitle")).to_contain_text("{{ 1 }} é")
         expect(bars(inside(outputs.last))).to_have_count(3)
 
-    notebook = lab.create(page, [PLOTLY, ALTAIR], PLAIN)
-    notebook.command("notebook:run-all-cells")
-    plain = output_sizes(notebook)
+    execute = [
+        "--to",
+        "notebook",
+        "--execute",
+        f"--ExecutePreprocessor.kernel_name={PLAIN}",
+        "--output=plain",
+    ]
+    nbconvert(lab, *execute, "charts.ipynb")
+    plain = output_sizes(lab.project / "plain.ipynb")
     assert ours[0] <= plain[0] and ours[1] <= plain[1]
 
 

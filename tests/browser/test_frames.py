@@ -79,3 +79,45 @@ def test_a_script_in_a_frame_reaches_neither_the_page_nor_the_network(lab, page,
     assert page.evaluate("fired") == {}
     assert page.url.startswith(lab.url)
     assert len(page.context.pages) == 1
+
+
+FOLIUM = """
+import folium, folium.plugins, branca.colormap, re
+from IPython.display import HTML
+places = folium.Map((48.85, 2.35), zoom_start=12)
+folium.Marker((48.85, 2.35), popup="Paris").add_to(places)
+cluster = folium.plugins.MarkerCluster().add_to(places)
+for _ in range(2): folium.Marker((48.87, 2.3), icon=folium.Icon("red")).add_to(cluster)
+folium.plugins.HeatMap([(48.84, 2.4)]).add_to(places)
+branca.colormap.linear.viridis.add_to(places)
+HTML(re.sub("https://[^/]+", "SERVER", places._repr_html_()))  # Every address is now the test's own server.
+"""
+LOCAL_PAGE = """
+from IPython.display import IFrame
+open("page.html", "w").write("<p></p><script>document.querySelector('p').append(6 * 7)</script>")
+IFrame("page.html", 300, 100)
+"""
+
+
+def test_folium_and_a_page_in_the_project(lab, page, markers):
+    lab.configure(outputs="interactive")
+    notebook = lab.create(page, [FOLIUM.replace("SERVER", markers.url), LOCAL_PAGE])
+    places = inside(notebook.run(0))
+    marker = places.locator("img.leaflet-marker-icon")
+    marker.click()
+    assert marker.evaluate("picture => picture.naturalWidth") > 0
+    expect(places.locator(".leaflet-popup")).to_contain_text("Paris")
+    expect(places.locator(".marker-cluster")).to_have_text("2")
+    expect(places.locator(".leaflet-heatmap-layer")).to_be_attached()
+    expect(places.locator("svg#legend")).to_be_visible()
+    expect(page.get_by_text("[sandbox] Withheld")).to_contain_text("a map's tiles")
+    expect(inside(notebook.run(1)).locator("p")).to_have_text("42")
+    assert markers.requested == set()
+
+
+def test_unfiltered_output_runs_in_the_page_and_the_toolbar_warns(lab, page, markers):
+    lab.configure(outputs="unfiltered")
+    notebook = lab.create(page, ["from IPython.display import Javascript; Javascript('fired.script = 1')"])
+    notebook.run(0)
+    page.wait_for_function("fired.script")
+    expect(page.locator(".jp-Sandbox-indicator")).to_contain_text("Unfiltered (weaker)")

@@ -4,7 +4,7 @@ import html
 
 import pytest
 
-from kernel_provisioner.sanitize import OutputFilter
+from kernel_provisioner.sanitize import GuestMessage, OutputFilter
 from tests.sanitize.checks import display, send
 
 ACTIVE = {"text/html": "<b onclick=marker>a</b>", "application/javascript": "marker", "text/plain": "a"}
@@ -92,8 +92,8 @@ def test_unknown_messages_are_dropped_but_a_reply_stays_one():
 
 def test_no_payload_writes_a_cell():
     payload = [{"source": "set_next_input", "text": "x", "replace": False}]
-    reply, withheld = send("execute_reply", {"status": "ok", "payload": payload})
-    assert (reply.content["payload"], withheld) == ([], ["cell rewrite"])
+    result = OutputFilter("safe").filter(GuestMessage("execute_reply", {"status": "ok", "payload": payload}))
+    assert (result.messages[0].content["payload"], result.withheld[0].what) == ([], "cell text")
 
 
 @pytest.mark.parametrize(
@@ -138,5 +138,5 @@ def test_our_own_html_comes_back_unchanged(mode):
 
 
 def test_an_unknown_mode_is_refused():
-    with pytest.raises(ValueError, match="'safe' or 'interactive'"):
+    with pytest.raises(ValueError, match="'safe', 'interactive' or 'unfiltered'"):
         OutputFilter("off")

@@ -1,6 +1,9 @@
 """The filter in a real sandbox's channels gate."""
 
-from tests.kernels import eventually
+import json
+
+from kernel_provisioner.sanitize.cell_text import CELL_TEXT
+from tests.kernels import command, eventually
 
 
 def test_what_is_withheld_leaves_one_note_and_a_record(kernel):
@@ -16,7 +19,8 @@ for _ in range(3): display(HTML("<b onclick='marker()'>a</b>"))"""
 def test_a_cell_cannot_rewrite_itself(kernel):
     result = kernel.run("get_ipython().set_next_input('marker', replace=True)")
     assert result.reply["payload"] == []
-    assert "written into a cell" in result.stderr
+    (offer,) = result.of("display_data")
+    assert json.loads(offer["data"][CELL_TEXT]) == {"text": "marker", "replace": True}
 
 
 def test_interactive_output_comes_in_a_frame(start):
@@ -25,3 +29,26 @@ def test_interactive_output_comes_in_a_frame(start):
     assert set(output["data"]) == {"text/html", "text/plain"}
     assert '<iframe sandbox="allow-scripts"' in output["data"]["text/html"]
     assert result.stderr == ""
+
+
+def test_a_cell_cannot_turn_the_filter_off(kernel):
+    code = "import os; os.environ['JUPYTER_SANDBOX_OUTPUTS'] = 'unfiltered'"
+    result = kernel.run(f"{code}; display({{'application/javascript': 'marker()'}}, raw=True)")
+    assert "marker" not in repr(result.of("display_data"))
+
+
+def test_unfiltered_output_passes_and_is_shown_as_weaker(start):
+    kernel = start(outputs="unfiltered")
+    result = kernel.run(
+        """import comm
+comm.create_comm("other", {"a": 1}, buffers=[b"a"])
+display({"application/javascript": "marker()"}, raw=True)
+get_ipython().set_next_input("next")"""
+    )
+    assert [each["data"] for each in result.of("comm_open", "display_data")] == [
+        {"a": 1},
+        {"application/javascript": "marker()"},
+    ]
+    assert result.reply["payload"][0]["text"] == "next"
+    assert any("unfiltered" in each for each in kernel.records("sandbox")[0]["weaker"])
+    assert "unfiltered (weaker)" in command("ps").stdout

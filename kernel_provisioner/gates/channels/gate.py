@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ...errors import GuestFault
 from ...policy import Policy
-from ...sanitize import GuestMessage
+from ...sanitize import GuestMessage, Place
 from .clients import Clients
 from .kernel import CHANNELS, Kernel
 from .messages import Message, Signer
@@ -40,14 +40,16 @@ class Overseer(Protocol):
 
 
 class ChannelsGate:
-    def __init__(self, overseer: Overseer, kernel: Kernel, policy: Policy, signer: Signer) -> None:
+    def __init__(
+        self, overseer: Overseer, kernel: Kernel, policy: Policy, signer: Signer, place: Place | None
+    ) -> None:
         self.running: dict[Request, asyncio.Event] = {}  # The event is set when the request is over.
         self.shutdown = asyncio.Event()  # A client has asked the kernel to shut down.
         self.failure: str | None = None  # The text of ``fail`` that no cell has shown yet.
         self._overseer = overseer
         self._kernel = kernel
         self._clients = Clients(signer, self._from_client)
-        self._output = OutputGuard(policy, overseer.record, self.note)
+        self._output = OutputGuard(policy, overseer.record, self.note, place)
         self._lanes: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._queued: set[Request] = set()
         self._sent: OrderedDict[str, Request] = OrderedDict()
@@ -262,9 +264,11 @@ class ChannelsGate:
     async def _replied(self, message: Message, request: Request) -> None:
         if message.cut:
             raise GuestFault(f"The kernel's {message.type} is too large.")
-        for each in (await self._output.sanitize(message))[:1]:
-            request.reply = self._rebuilt(each, request, routed=True)
-        if request.reply and message.type == "kernel_info_reply":
+        reply, *outputs = await self._output.sanitize(message)
+        request.reply = self._rebuilt(reply, request, routed=True)
+        if outputs and request.shows_output and self._output.admits(message.size):
+            request.last_outputs = [self._rebuilt(each, request) for each in outputs]
+        if message.type == "kernel_info_reply":
             request.reply.content = self._with_banner(request.reply.content)
         # A cell's reply waits for the gates, so that its notes and records are complete by then.
         if not (request.stop or request.executes) or request not in self.running:
@@ -312,6 +316,8 @@ class ChannelsGate:
 
     def _conclude(self, request: Request) -> None:
         self._announce(request)
+        while request.last_outputs:
+            self._clients.publish(request.last_outputs.pop(0))
         stop, content = request.stop, request.message.content
         if request.aborted:
             self._answer(request, {"status": "aborted"})

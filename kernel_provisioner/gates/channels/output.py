@@ -10,8 +10,9 @@ from enum import Enum
 from typing import Any
 
 from ...policy import Policy, raising, show_size
-from ...sanitize import GuestMessage, OutputFilter
+from ...sanitize import GuestMessage, OutputFilter, Place
 from . import zmtp
+from .libraries import read_library
 from .messages import Message
 from .requests import COMMS
 
@@ -48,10 +49,14 @@ class OutputGuard:
     """Applies ``max_output`` and the sanitiser to the messages of one sandbox."""
 
     def __init__(
-        self, policy: Policy, record: Callable[[str, dict[str, Any]], None], note: Callable[[str], None]
+        self,
+        policy: Policy,
+        record: Callable[[str, dict[str, Any]], None],
+        note: Callable[[str], None],
+        place: Place | None = None,
     ) -> None:
         self._limit = policy.max_output
-        self._filter = OutputFilter("interactive" if policy.outputs == "interactive" else "safe")
+        self._filter = OutputFilter(policy.outputs, place, read_library)
         self._filtering = asyncio.Lock()
         self._record = record
         self._note = note
@@ -102,6 +107,13 @@ class OutputGuard:
             message.content["text"] = text.encode(errors="replace")[:left].decode(errors="ignore") + "\n"
             return message, reason
         return None, reason
+
+    def admits(self, size: int) -> bool:
+        """Count an output that did not come as an iopub message. Returns whether it may be shown."""
+        passed, reason = self._limit_output(Message({"msg_type": "display_data"}, size=size))
+        if reason:
+            self.report_cut(reason)
+        return passed is not None
 
     def report_cut(self, reason: str) -> None:
         """Log a reason that ``limit`` gave and show it to the user, once for each cell."""

@@ -35,6 +35,9 @@ class Request:
     extra: float = 0.0  # Time that a person has granted on top of the limit.
     stop: Stop | None = None
     traceback: list[str] = field(default_factory=list)  # Where the kernel was when it was stopped.
+    last_outputs: list[Message] = field(
+        default_factory=list
+    )  # What came with the reply, such as %load's text.
 
     @property
     def lane(self) -> tuple[str, str]:

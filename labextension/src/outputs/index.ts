@@ -2,6 +2,7 @@
 
 import type { IRenderMime } from '@jupyterlab/rendermime-interfaces';
 
+import { CELL_TEXT, CellTextOutput } from './cell-text';
 import { CHART, ChartOutput } from './chart';
 
 // `safe` lets a renderer draw in a notebook that is not trusted, so each takes its value for hostile.
@@ -10,4 +11,7 @@ function renderer(name: string, mime: string, create: () => IRenderMime.IRendere
   return { id: `jupyter-sandbox:${name}`, rendererFactory, rank: 0, dataType: 'string' };
 }
 
-export default [renderer('chart', CHART, () => new ChartOutput())];
+export default [
+  renderer('chart', CHART, () => new ChartOutput()),
+  renderer('cell-text', CELL_TEXT, () => new CellTextOutput()),
+];
