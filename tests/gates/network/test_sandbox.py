@@ -106,7 +106,7 @@ def test_a_refusal_at_localhost_names_the_host_s_own_name(box, servers):
         own = unused.getsockname()[1]
     assert notes(f"socket.socket().connect_ex(('localhost', {own}))") == ""
     serving = "with socket.create_server(('', 5432)): socket.create_connection(('localhost', 5432)).close()"
-    assert notes(serving) == ""
+    assert "host.internal" not in notes(serving)  # The note about a new server may come.
 
 
 CLIENTS = """
