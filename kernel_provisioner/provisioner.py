@@ -6,6 +6,7 @@ import signal
 import sys
 from typing import Any
 
+import msgspec
 from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Any as AnyTrait
@@ -80,6 +81,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 kernelspec=self._kernelspec_settings,
                 kernelspec_env=self.kernel_spec.env,
             )
+            claim = msgspec.structs.replace(claim, in_server=_is_a_servers(manager))
             endpoints = self._bind(manager)
             self._lease = self._lease or Lease(state)
             await self._lease.launch(order, claim, endpoints.listeners)

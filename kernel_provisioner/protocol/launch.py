@@ -77,6 +77,7 @@ class Claim(Struct, frozen=True):
     debug: bool = False
     spellings: dict[str, str] = {}  # Each mount that was written through a link, and its real path.
     remedies: Remedies = Remedies()
+    in_server: bool = False  # A Jupyter server starts it, so a page may soon watch its questions.
 
 
 class Launch(Command, frozen=True):

@@ -25,6 +25,7 @@ _MAX_WATCHERS = 16  # Half of the control socket's callers.
 _WATCH = 5.0  # Seconds after which a watcher is answered, and must show again that it is there.
 _GAP = 4.0  # Seconds that a watcher may take between two requests, or for its first in a notebook.
 
+_CLOSED = "the kernel is shutting down"
 _NOBODY = "there is nobody to ask (no open notebook, and no on_ask)"
 
 
@@ -44,6 +45,7 @@ class Questions:
         self._changed = asyncio.Event()
         self._watchers = 0
         self._expected_until = 0.0
+        self._is_closed = False
         self._cell = 0
         self._asked: dict[tuple[str, int], str | None] = {}  # In this cell, with why it was refused.
 
@@ -53,6 +55,12 @@ class Questions:
 
     def expect_watcher(self) -> None:
         self._expected_until = time.monotonic() + _GAP
+
+    def close(self) -> None:
+        """The kernel is to exit, and would wait for a thread whose connection is held."""
+        self._is_closed = True
+        for id in list(self._open):
+            self._refuse(self._close(id), "nobody", _CLOSED)
 
     def hear(self, event: Held | NoLongerHeld) -> None:
         if isinstance(event, Held):
@@ -81,6 +89,8 @@ class Questions:
             self._notify()
 
     def _why_not_ask(self, to: tuple[str, int]) -> str | None:
+        if self._is_closed:
+            return _CLOSED
         if refusal := self._asked.get(to):  # A program that tries again does not ask again.
             return refusal
         is_deciding = any(each.is_shown for each in self._open.values())

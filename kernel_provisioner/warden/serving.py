@@ -58,7 +58,7 @@ class Serving:
         """Let requests through, and start the clocks."""
         context = self._context
         self._cells.opened.set()
-        if context.claim.notebook:  # Its first cell may run before its page has begun to watch.
+        if context.claim.in_server:  # Its first cell may run before its page has begun to watch.
             context.questions.expect_watcher()
         # If this warden is killed, the next one must not inherit the clocks of the one before.
         context.carried.clocks, context.carried.notes = None, []
@@ -78,6 +78,7 @@ class Serving:
         """Interrupt what runs and ask the kernel to exit, as Jupyter does."""
         context = self._context
         assert context.lifecycle.ordered
+        context.questions.close()
         running = [each for each in context.gate.running if each.executes and not each.idle]
         for request in running:
             request.stop = context.lifecycle.ordered.stop
@@ -92,6 +93,7 @@ class Serving:
 
     async def _await_shutdown(self) -> None:
         await self._context.gate.shutdown.wait()
+        self._context.questions.close()
         self._context.feed(Progress.SHUTDOWN_REQUESTED)
 
     def _on_closed(self, _: object) -> None:

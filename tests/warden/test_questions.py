@@ -68,6 +68,10 @@ def test_without_an_answer_it_is_denied(monkeypatch):
         await warden.watch()
         assert "nobody answered" in (await warden.settled.get()).refusal
         assert [each.get("answer") for each in warden.records] == [None, "nobody", None, "timeout"]
+        warden.hold("d.example.org")
+        warden.questions.close()
+        warden.hold("e.example.org")
+        assert [warden.settled.get_nowait().refusal for _ in "de"] == ["the kernel is shutting down"] * 2
 
     asyncio.run(main())
 

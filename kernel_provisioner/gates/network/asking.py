@@ -6,7 +6,7 @@ from typing import Any
 from ...ipc.link import Link
 from ...policy.hosts import Host, HostRule, parse_rule, reserved_kind
 from ...protocol.gates import Held, NoLongerHeld, Settle, ToNetworkGate
-from .rules import DEFAULT, Denied, Destination, Rules
+from .rules import DEFAULT, Denied, Destination, Rules, could_be_meant
 
 ASK = "ask"  # The `rule` of a lookup that is answered only so that its connection can be asked about.
 
@@ -42,7 +42,7 @@ class Asking:
     def _may_ask(self, rules: Rules, host: Host, denial: Denied) -> bool:
         """Whether some port of this denied host might be asked about."""
         within = rules.ceiling is None or any(each.opens(host) for each in rules.ceiling)
-        return self.is_on and denial.rule == DEFAULT and within and _could_be_meant(host)
+        return self.is_on and denial.rule == DEFAULT and within and could_be_meant(host)
 
     async def hold(self, number: int, rules: Rules, to: Destination, denial: Denied) -> Rules:
         """The rules under which a denied connection goes on. Raises Denied."""
@@ -73,12 +73,3 @@ class Asking:
         for to, outcome in self._held.values():
             if rules.allowing(to) and not outcome.done():
                 outcome.set_result(None)
-
-
-def _could_be_meant(host: Host) -> bool:
-    """Libraries probe for a metadata service and look up addresses' names by themselves."""
-    if not isinstance(host, str):
-        return reserved_kind(host) in (None, "private", "loopback")
-    first, last = host.partition(".")[0], host.rpartition(".")[2]
-    is_metadata = first in ("metadata", "instance-data") and last in (first, "internal", "goog")
-    return not is_metadata and last not in ("localhost", "arpa")

@@ -249,7 +249,8 @@ class Connection:
         except OSError:
             self._journal.note(
                 f"TLS to {self.to} is inspected, and a program broke off the handshake."
-                " It must speak HTTP/1.1 and trust the certificates in $SSL_CERT_FILE."
+                " It must speak HTTP/1.1 and trust the certificates in $SSL_CERT_FILE. Otherwise allow"
+                " that host with no preset, method or path, and give it no secret."
             )
             raise
         await self._read(Route(self.to, guest, server, upstream.address, tls=ours, verified=ours and verify))

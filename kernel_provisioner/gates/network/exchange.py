@@ -16,7 +16,7 @@ from .journal import Journal
 from .mask import Mask
 from .pip_index import INSTALLER_HEADERS, Page
 from .reply import Body, Unreadable
-from .rules import UNCHECKED, Denied, Destination, Rules, same_server
+from .rules import NO_PROXY, UNCHECKED, Denied, Destination, Rules, same_server
 from .secrets import Headers, Secret, replacements
 from .sniff import authority_host
 from .streams import Stream, copy, together
@@ -128,11 +128,11 @@ class Exchange:
         try:
             named = authority_host(authority)
             if absolute and not same_server(route.to.host, authority_host(absolute[1])):
-                raise Denied("it asks that server to act as a proxy")
+                raise Denied("it asks that server to act as a proxy", advice=NO_PROXY)
         except ValueError:
             raise Denied("its Host header is not a host") from None
         if self._method.upper() == "CONNECT":
-            raise Denied("it asks that server to act as a proxy")
+            raise Denied("it asks that server to act as a proxy", advice=NO_PROXY)
         if self._method.upper() in _ECHOING and route.forwarding:
             raise Denied("it would have the host's proxy repeat its login")
         if not request.http_version.startswith(b"1.") or not (target.startswith(b"/") or target == b"*"):

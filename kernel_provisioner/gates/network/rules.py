@@ -28,6 +28,7 @@ UNCHECKED = (
     "Other protocols need a rule in allow_hosts with the port and no method or path, for a host that is in"
     " neither inspect_hosts nor a secret's hosts."
 )
+NO_PROXY = "A sandbox needs no proxy. Have the program connect directly, and allow its real destination."
 _BY_NAME = "Have the program connect to that host by its own name."
 _NAT64 = IPv6Network("64:ff9b::/96")
 
@@ -43,6 +44,8 @@ class Destination(NamedTuple):
     def remedy(self) -> str | None:
         """The rule that a note suggests. Cloud libraries probe for a metadata service unasked: never that."""
         if not self.port or reserved_kind(self.host) == METADATA:
+            return None
+        if isinstance(self.host, str) and not could_be_meant(self.host):
             return None
         return bracketed(self.host) if self.port in WEB_PORTS else str(self)
 
@@ -92,7 +95,7 @@ class Rules:
         preset = PIP if is_index else presets.preset_for(host)
         if preset and self.may_allow(HostRule(preset)):
             remedy = preset
-        raise Denied("it is not in allow_hosts", remedy=remedy)
+        raise Denied("it is not in allow_hosts", remedy=remedy if could_be_meant(host) else None)
 
     def connect(self, to: Destination) -> str:
         self._refuse(self._denying(to))
@@ -246,6 +249,15 @@ def _forbidden(rule: HostRule) -> Denied:
         f'To allow it, take "{rule}" out of deny_hosts. `jupyter sandbox policy` names the file that has it.'
     )
     return Denied("deny_hosts forbids it", rule=str(rule), advice=advice)
+
+
+def could_be_meant(host: Host) -> bool:
+    """Libraries probe for a metadata service and look up addresses' names by themselves."""
+    if not isinstance(host, str):
+        return reserved_kind(host) in (None, "private", "loopback")
+    first, last = host.partition(".")[0], host.rpartition(".")[2]
+    is_metadata = first in ("metadata", "instance-data") and last in (first, "internal", "goog")
+    return not is_metadata and last not in ("localhost", "arpa")
 
 
 def same_server(host: Host, named: Host) -> bool:

@@ -72,4 +72,4 @@ def test_nobody_is_asked_about_what_the_policy_can_never_allow(start_gate, host,
     with pytest.raises(ConnectionRefusedError):
         gate.open(host, port)
     assert (held(gate), gate.resolved()) == ([], [])
-    assert "jupyter sandbox allow" not in "".join(gate.notes()) or "metadata" in host
+    assert "jupyter sandbox allow" not in "".join(gate.notes())

@@ -15,6 +15,7 @@ from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.gates.network.rules import Denied, Destination, Rules
 from kernel_provisioner.policy import PolicyError, check_ceiling
 from kernel_provisioner.policy.hosts import PRESETS, parse_rule
+from kernel_provisioner.server import offers
 from tests.kernels import Kernel, manager_for
 
 from .servers import Proxy, Site
@@ -82,6 +83,10 @@ def test_presets_are_denied_revoked_and_capped_like_other_rules():
     with pytest.raises(Denied) as denial:
         rules.lookup("huggingface.co")
     assert denial.value.remedy == "@huggingface"
+    blocked = {"type": "net", "verdict": "denied", "rule": "default", "op": "lookup", "host": "github.com"}
+    assert offers.rule_for(blocked, {}) == "@github"
+    assert offers.rule_for(blocked, {"allow_hosts": ["github.com"]}) == "github.com"
+    assert offers.rule_for(blocked | {"op": "request", "port": 443}, {}) == "github.com"
 
 
 def archive(mode, files):

@@ -53,7 +53,7 @@ def test_a_rule_has_one_spelling(text, canonical):
 @pytest.mark.parametrize(
     "text",
     [
-        *("", "a b", "a.org,b.org", "a..org", ".a.org", "a*.org", "a.*.org", "a.org:0", "a.org:x", "@npm"),
+        *("", "a b", "a.org,b.org", "a..org", ".a.org", "a*.org", "a.*.org", "a.org:0", "a.org:x", "@cran"),
         *("127.1", "0x7f000001", "010.0.0.1", "10.0.0.1/8", "10.0.0.0/33", "fe80::1%eth0", "ftp://a.org"),
         *("a.org/v1", "GET a.org/../x", "GET a.org/*/x", "FETCH a.org"),
         *("*", "*.com", "*.co.uk", "*.github.io", "*.amazonaws.com", "*.рф", "*.internal"),
