@@ -1,12 +1,14 @@
 """A connection to an unlisted host waits for ``on_ask``, and a refusal at localhost gets its note."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from kernel_provisioner import HostRequest, Sandbox
 from tests.gates.network.servers import Server, echo
-from tests.kernels import ISOLATION
+from tests.kernels import PATIENCE
 
 CONNECT = """
 import socket
@@ -28,7 +30,8 @@ def server():
 
 
 def test_each_answer_takes_effect_in_the_cell_that_asked(sandbox_home, server, tmp_path, monkeypatch):
-    (settings := tmp_path / "sandbox.toml").touch()
+    # The suite's settings choose the backend, and a size whose snapshot the other tests share.
+    settings = Path(shutil.copy(Path.home() / ".jupyter/sandbox.toml", tmp_path))
     monkeypatch.setenv("JUPYTER_SANDBOX_POLICY", str(settings))
     asked, answers = [], [True, False, "nonsense", "always"]
 
@@ -36,7 +39,7 @@ def test_each_answer_takes_effect_in_the_cell_that_asked(sandbox_home, server, t
         asked.append((request, server.connections))
         return answers.pop(0)
 
-    with Sandbox(isolation=ISOLATION, cell_timeout="off", unlisted_hosts="ask", on_ask=on_ask) as box:
+    with Sandbox(cell_timeout=PATIENCE, unlisted_hosts="ask", on_ask=on_ask) as box:
         box.run(CONNECT)
         first = box.run(f"[connect({server.port}) for _ in range(3)]")
         assert first.text == str(["hello", "ConnectionRefusedError", "ConnectionRefusedError"])
