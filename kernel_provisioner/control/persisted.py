@@ -1,15 +1,20 @@
 """What ``persist`` keeps for a user's projects, and clearing it."""
 
+import os
 from pathlib import Path
 
 from ..errors import SandboxError
+from ..policy import places
+from ..policy.project import locate
 from ..storage.persist import Store, stores
 from . import sandboxes
 
 
 def of_folder(state: Path, folder: Path) -> list[Store]:
-    """The stores of the nearest project at or above ``folder``, the one that was used last first."""
-    found = [each for each in stores(state) if folder.is_relative_to(each.about.project)]
+    """The stores of ``folder``, or else of the project that it belongs to, the one used last first."""
+    roots = folder, locate(folder, None, places.home_of(os.environ))
+    shown = [os.fsencode(root).decode(errors="replace") for root in roots]
+    found = [each for each in stores(state) if each.about.project in shown]
     nearest = max((each.about.project for each in found), key=len, default=None)
     return sorted(
         (each for each in found if each.about.project == nearest), key=Store.last_used, reverse=True

@@ -1,7 +1,7 @@
 """Which mounts need a share of their own, and where else in the guest they appear. No I/O."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ..images.host import HOME, within
@@ -13,7 +13,12 @@ _GUESTS_OWN = ("/.sandbox", "/dev", "/proc", "/sys")
 
 
 def served(
-    asked: list[Mount], editable: list[str], project: str | None, project_mode: str, notes: list[str]
+    asked: list[Mount],
+    editable: list[str],
+    project: str | None,
+    project_mode: str,
+    notes: list[str],
+    caches: Collection[str] = (),
 ) -> dict[Mount, tuple[str, ...]]:
     """The mounts that no outer share provides, each with the folders in it that were mounted read-only."""
     writable = dict.fromkeys(editable, False)
@@ -29,9 +34,11 @@ def served(
         in_project = project and within(path, [project]) and not (outer and outer.writable)
         if in_project and (project_mode == "rw" or not writable[path]):
             continue
-        if outer is None or (writable[path] and not outer.writable):
+        # A cache has rules of its own, also where another mount holds it.
+        is_cache = path in caches and not (outer and outer.path in caches)
+        if outer is None or is_cache or (writable[path] and not outer.writable):
             found[Mount(path, writable[path])] = ()
-        elif outer.writable and Mount(path) in asked:
+        if outer and outer.writable and Mount(path) in asked:
             found[outer] += (os.path.relpath(path, outer.path),)
     return found
 

@@ -46,7 +46,11 @@ class Shares:
             writable, protect = claim.policy.project_mode == "rw", self._host_code(project)
             shares.append(Share(project, project, "project", writable, protect=protect))
         asked = [Mount.read(each) for each in claim.policy.mounts]
-        served = mounts.served(asked, self._editable(claim, notes), project, claim.policy.project_mode, notes)
+        caches = {
+            each.path for each in asked if places.cache_name(Path(each.path), self._home, claim.environ)
+        }
+        editable = self._editable(claim, notes)
+        served = mounts.served(asked, editable, project, claim.policy.project_mode, notes, caches)
         for mount, read_only in served.items():
             protect = self._host_code(mount.path, places.user_file(claim.environ)) if mount.writable else ()
             path = os.path.realpath(mount.path)

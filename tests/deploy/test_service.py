@@ -245,6 +245,28 @@ def test_ceilings_are_those_of_the_user_and_their_groups(alice, bob):
             bob.ask(f"sandboxes.get({bob.id!r}).{change}")
 
 
+def test_persist_and_a_writable_mount_need_a_grant(service, bob):
+    bob.ask("os.mkdir('../results')")
+    settings = {"persist": True, "mounts": ["~/results:rw"]}
+    note, result = "/home/sandbox/note", "/home/sandbox/results/a.csv"
+    with closing_kernel(bob, **settings) as kernel:
+        refused = bob.cell(kernel, f"open({note!r}, 'w').close(); open({result!r}, 'w')")
+    assert refused["error"] == "PermissionError" and "persist" in refused["stderr"]
+    assert bob.listing("persist", "list") == []
+
+    service.settle(ceilings='persist = true\nmounts = ["/", "~:rw"]')
+    with closing_kernel(bob, **settings) as kernel:
+        assert bob.cell(kernel, f"!echo kept >> {note}; echo 42 > {result}")["stdout"] == ""
+    assert (bob.home / "results/a.csv").stat().st_uid == BOB
+    assert bob.run(bob.python, "-m", "kernel_provisioner.cli", "undo", kernel).returncode == 0
+    assert not (bob.home / "results/a.csv").exists()
+    with closing_kernel(bob, **settings) as kernel:
+        assert bob.cell(kernel, f"print(open({note!r}).read())")["stdout"] == "kept\n\n"
+    assert [each["sizes"]["home"] for each in bob.listing("persist", "list")] == [5]
+    cleared = bob.run(bob.python, "-m", "kernel_provisioner.cli", "persist", "clear", bob.project)
+    assert cleared.returncode == 0 and bob.listing("persist", "list") == [], cleared.stderr
+
+
 def test_projects_stay_within_their_ceiling(service, bob):
     service.settle(ceilings='project = ["~/work"]')
     bob.ask("os.mkdir('../other')")

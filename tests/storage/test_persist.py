@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -10,8 +11,12 @@ import msgspec
 import pytest
 
 from kernel_provisioner import Sandbox, SandboxError
+from kernel_provisioner.control import persisted
+from kernel_provisioner.gates.files import claim
+from kernel_provisioner.gates.files.tree import Share
 from kernel_provisioner.images import host
 from kernel_provisioner.storage import persist
+from tests.gates.files.gate import plant
 from tests.kernels import command, eventually
 
 
@@ -121,3 +126,36 @@ def test_the_host_follows_no_link_that_a_guest_left(image, project, tmp_path):
 def test_a_temporary_project_cannot_persist(sandbox_home):
     with pytest.raises(SandboxError, match="Name a `project`"), Sandbox(persist=True):
         pass
+
+
+def test_a_store_is_measured_while_another_kernel_removes_files(tmp_path, monkeypatch):
+    plant(store := tmp_path / "store", {"kept/file": "x" * 5000, "unpacked/a": "", "draft": ""})
+    walk = claim.walk
+
+    def disturbed(*arguments, **options):
+        for path, entry in walk(*arguments, **options):
+            if path == "draft":
+                (store / path).unlink()
+            yield path, entry
+            if path == "unpacked":
+                shutil.rmtree(store / path)
+
+    monkeypatch.setattr(claim, "walk", disturbed)
+    share = Share.open("0", "scratch", str(store), "/home/sandbox", True, persists=True)
+    try:
+        assert claim.measure(share) == 5000 + 3 * 4096
+    finally:
+        os.close(share.fd)
+
+
+def test_clearing_a_project_never_takes_the_store_of_a_folder_above_it(image, tmp_path):
+    plant(work := tmp_path / "work", {"plain/a": "", "repo/.git/HEAD": "", "repo/sub/a": ""})
+
+    def provide(folder):
+        return persist.provide(tmp_path, persist.describe(str(folder), "rw", image, "host"), (), image)[0]
+
+    outer = provide(work)
+    assert persisted.of_folder(tmp_path, work) == [outer]
+    assert persisted.of_folder(tmp_path, work / "plain") == persisted.of_folder(tmp_path, work / "repo") == []
+    inner = provide(work / "repo")
+    assert persisted.of_folder(tmp_path, work / "repo/sub") == [inner]

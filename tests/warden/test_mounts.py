@@ -148,3 +148,26 @@ def test_hugging_faces_client_finds_a_cached_file_and_no_token(start, tmp_path):
     )
     assert result.text == "(5000, ['tokenizer.json', 'weights'], None)" and kernel.records("net") == []
     assert kernel.value(f"os.listdir({str(cache)!r})") == ["hub"]
+
+
+def test_a_cache_and_a_protected_links_target_keep_their_rules_in_another_mount(start, project, tmp_path):
+    home, big = tmp_path / "home", tmp_path / "big disk"
+    plant(big, {"tool/token": "secret", "tool/refs/main": "1", "check.sh": "", "keys": "", "hooks/a": ""})
+    plant(big, {"own/notes": ""})
+    plant(project, {".git/config": f'[core]\nhooksPath = "{big}/hooks"\n', ".git/HEAD": "", "setup.sh": ""})
+    (home / ".cache").mkdir(parents=True)
+    (home / ".cache/tool").symlink_to(big / "tool")
+    (project / ".envrc").symlink_to(big / "check.sh")
+    (project / ".env").symlink_to("../" * 20 + str(big / "keys"))
+    (project / "notes").symlink_to(big / "own/notes")
+    (big / "own/.envrc").symlink_to(project / "setup.sh")
+    kernel = start(environ={"HOME": str(home)}, mounts=[f"{big}:rw", "~/.cache/tool"])
+    for path in (big / "check.sh", big / "hooks/pre-commit", big / "tool/new", project / "setup.sh"):
+        assert kernel.raises(f"open('{path}', 'w')") == "PermissionError", path
+    for path in (big / "keys", big / "tool/token", "/home/sandbox/.cache/tool/token"):
+        assert kernel.raises(f"open('{path}')") == "FileNotFoundError", path
+    for path in ("notes", "/home/sandbox/.cache/tool/lock"):
+        assert kernel.raises(f"open('{path}', 'w').close()") is None, path
+    (big / "tool/refs/main").write_text("2")
+    kernel.restart()
+    assert kernel.value("open('/home/sandbox/.cache/tool/refs/main').read()") == "2"

@@ -70,11 +70,12 @@ def walk(
     enter: Callable[[str], bool] = lambda path: True,
     strict: bool = False,
     unlock: bool = False,
+    may_vanish: bool = False,
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Yield the path and entry of all that lies beneath ``top``, shallowest first.
 
     A folder that cannot be read, or lies too deep, is passed over; with ``strict`` it raises. With
-    ``unlock`` it is first made readable.
+    ``unlock`` it is first made readable. With ``may_vanish``, one that has gone meanwhile never raises.
     """
     pending: deque[_Way] = deque([(None, top)])
     while pending:
@@ -84,8 +85,8 @@ def walk(
             if unlock:
                 _unlock(root, path)
             fd = open_at(root, checked_path(path), os.O_RDONLY | os.O_DIRECTORY)
-        except OSError:
-            if strict:
+        except OSError as error:
+            if strict and not (may_vanish and error.errno in (errno.ENOENT, errno.ENOTDIR)):
                 raise
             continue
         try:

@@ -17,7 +17,7 @@ MAX_NAMES = 5000  # Past this many, each further folder is one link, and so is r
 
 
 def mirror(cache: Share, scratch: Share) -> None:
-    """Add whatever ``scratch`` lacks. An earlier guest may have changed it, so no link in it is followed."""
+    """Bring ``scratch`` up to date. An earlier guest may have changed it, so no link in it is followed."""
     pending, count = deque([""]), 0
     while pending:
         above = pending.popleft()
@@ -49,6 +49,9 @@ def _entries(cache: Share, path: str) -> list[tuple[str, os.stat_result]]:
 
 def _add(cache: Share, path: str, status: os.stat_result, folder: int, has_room: bool) -> None:
     name = path.rpartition("/")[2]
+    with suppress(OSError):  # There is no earlier copy, or it is a folder.
+        if os.lstat(name, dir_fd=folder).st_mtime_ns < status.st_mtime_ns:
+            os.unlink(name, dir_fd=folder)
     if stat.S_ISDIR(status.st_mode) and has_room:
         os.mkdir(name, 0o755, dir_fd=folder)
     elif stat.S_ISLNK(status.st_mode):

@@ -34,6 +34,7 @@ def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
     caches = {each.mirrors for each in claim.shares.values()}
     rules: dict[Share, Rules] = {}
     surveys: dict[Share, Survey] = {}
+    outers: set[Share | None] = set()
     for name, share in sorted(shares.items(), key=lambda each: len(each[1].path)):  # Outer ones come first.
         asked = claim.shares[name]
         if share.area == "scratch":
@@ -43,8 +44,7 @@ def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
         outer = None
         if share.area == "mount" and asked.writable:
             outer = next((each for each in reversed(rules) if relative(share.path, each.path)), None)
-        if outer in surveys:
-            surveys[outer].wait()
+        outers.add(outer)
         inherited = (rules[outer], os.path.relpath(share.path, outer.path)) if outer else None
         rules[share] = own = _rules(share, claim, inherited)
         if not share.is_project:
@@ -59,6 +59,10 @@ def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
             share.guard = ProjectGuard(share, own, survey, authored, lock, notebooks)
         else:
             share.guard = ReadOnlyProjectGuard(own, survey)
+    for survey in surveys.values():
+        survey.others = [each for each in surveys.values() if each is not survey]
+    for share in surveys.keys() & outers:
+        surveys[share].wait()
     for name, share in shares.items():
         if cache := claim.shares[name].mirrors:
             mirror(next(each for each in shares.values() if each.target == cache), share)
@@ -90,6 +94,8 @@ def _rules(share: Share, claim: ClaimFiles, outer: tuple[Rules, str] | None) -> 
     rules = Rules(share, replace(claim.policy, protect=(*asked.protect, *claim.policy.protect)), outer)
     for folder in asked.read_only:
         rules.read_only.add(folder, "mounts")
+    for cache in filter(None, (each.mirrors for each in claim.shares.values())):
+        rules.caches.add(relative(cache, share.path) or "", "mounts")
     if state := relative(os.path.realpath(claim.state), share.path):
         rules.hidden.add(state, "the state of jupyter-sandbox")
     for environment in claim.environments:
@@ -102,8 +108,14 @@ def _rules(share: Share, claim: ClaimFiles, outer: tuple[Rules, str] | None) -> 
 def measure(share: Share) -> int:
     total = 0
     linked: set[Inode] = set()
-    for _, entry in walk(share.fd, "", strict=True, unlock=True):
-        status = entry.stat(follow_symlinks=False)
+    may_vanish = not share.is_private  # Another kernel may be at work in a store.
+    for _, entry in walk(share.fd, "", strict=True, unlock=True, may_vanish=may_vanish):
+        try:
+            status = entry.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            if may_vanish:
+                continue
+            raise
         total += BLOCK
         if stat.S_ISREG(status.st_mode) and inode_of(status) not in linked:
             total += status.st_size

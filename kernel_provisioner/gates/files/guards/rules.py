@@ -9,7 +9,7 @@ from ....system.symlinks import join, relative
 from ..beneath import status_at
 from ..tree import Inode, Share
 from . import git
-from .patterns import BUILT_IN_HIDDEN, BUILT_IN_PROTECTED, Patterns
+from .patterns import BUILT_IN_HIDDEN, BUILT_IN_PROTECTED, CACHE_TOKENS, Patterns
 
 NOTEBOOK, ENVIRONMENT = "*.ipynb", "pyvenv.cfg"
 AUTHORABLE = (NOTEBOOK, ENVIRONMENT, git.CONFIG, git.SAMPLE)
@@ -57,6 +57,7 @@ class Rules:
         self.hidden = Anchors()
         self.protected = Anchors()
         self.read_only = Anchors()  # The read-only mounts inside a writable one. No pattern lifts these.
+        self.caches = Anchors()  # The mounted caches inside this share.
         # Only the environments that the warden named. The guest could fake any other.
         self.environments = Anchors()
         self.hidden_inodes: dict[Inode, str] = {}  # Hidden files that have other names.
@@ -66,6 +67,9 @@ class Rules:
     def hiding(self, path: str, is_folder: bool) -> str | None:
         if _UNDO_TEMPORARY in path.lower():
             return _UNDO_TEMPORARY + "*"
+        in_cache = not is_folder and self.caches.covering(path)
+        if in_cache and (rule := CACHE_TOKENS.match(path.rpartition("/")[2], False)):
+            return rule
         if self._outer and path and (rule := self._outer[0].hiding(join(self._outer[1], path), is_folder)):
             return rule
         for name in self._names(path) if self.detours else (path,):

@@ -32,6 +32,7 @@ class Survey:
         self._authored = authored
         self._note = note
         self._waited = False
+        self.others: list[Survey] = []  # Of the project and the writable mounts, where a link may lead.
         self.view = partial(target_at, share.fd)
         self.restart()
 
@@ -67,6 +68,8 @@ class Survey:
                     "The project is large, and is still being searched for links and environments. Until "
                     "that ends, its deepest folders are protected by name only."
                 )
+            for other in self.others:
+                other.wait()
 
     def _walk(self) -> Iterator[None]:
         found: dict[str, str] = {}
@@ -80,6 +83,8 @@ class Survey:
                     inside = self._inside(path, destination)
                     if inside and not self._anchor_link(path, inside) and len(found) < _MAX_LINKS:
                         found[path] = inside
+                    if destination is not None and destination.startswith("/"):
+                        self._anchor_elsewhere(path, destination)
                 self._look_at(path, entry)
             yield
         # An anchor that was found late may cover a link that was visited earlier, so repeat until stable.
@@ -113,18 +118,27 @@ class Survey:
             return relative(os.path.realpath(f"{self._share.path}/{path}"), self._share.path)
         return destination
 
-    def _anchor_link(self, path: str, destination: str) -> bool:
-        """Put the target of a hidden or protected link under the same rule. Returns whether it is new."""
-        rules = self._rules
+    def _anchor_elsewhere(self, path: str, destination: str) -> None:
+        for other in self.others:
+            for spelling in {os.path.normpath(destination), os.path.realpath(f"{self._share.path}/{path}")}:
+                if inside := relative(spelling, other._share.path):
+                    self._anchor_link(path, inside, other._rules)
+
+    def _anchor_link(self, path: str, destination: str, there: Rules | None = None) -> bool:
+        """Put the target of a hidden or protected link under the same rule. Returns whether it is new.
+
+        ``there`` gives the rules of the share that holds the target, if that is another one.
+        """
+        rules, there = self._rules, there or self._rules
         if _IN_ENVIRONMENT in (rules.environments.covering(path), rules.protected.covering(path)):
             return False  # This is an editable install's link to its sources, which must stay writable.
         if rule := rules.hiding(path, False) or rules.hiding(path, True):
-            return rules.hidden.add(destination, f"{rule}, through the link {path}")
+            return there.hidden.add(destination, f"{rule}, through the link {path}")
         if rule := rules.protecting(path, False) or rules.protecting(path, True):
-            return rules.protected.add(destination, f"{rule}, through the link {path}")
+            return there.protected.add(destination, f"{rule}, through the link {path}")
         if is_notebook(path) and not is_notebook(destination):  # A change to it would leave no mark.
-            return rules.protected.add(destination, f"notebooks, through the link {path}")
-        if rules.passing_through(path):
+            return there.protected.add(destination, f"notebooks, through the link {path}")
+        if there is rules and rules.passing_through(path):
             rules.detours[path] = destination
         return False
 
@@ -132,5 +146,6 @@ class Survey:
         """Protect what the user's repository is set up to run from its working tree."""
         for named, rule in repositories.trusted(top):
             for spelling in (os.path.normpath(named), os.path.realpath(named)):
-                if path := relative(spelling, self._share.path):
-                    self._rules.protected.add(path, rule)
+                for survey in (self, *self.others):
+                    if path := relative(spelling, survey._share.path):
+                        survey._rules.protected.add(path, rule)
