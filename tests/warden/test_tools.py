@@ -96,3 +96,25 @@ def test_a_git_in_a_folder_that_a_sandbox_can_write_is_never_run(gather, project
     (project / "git").chmod(0o755)
     assert "Ada" in gather({"PATH": f"{project}:/usr/bin"})[2].files[f"{TOOLS}/gitconfig"]
     assert not (project / "ran").exists()
+
+
+def test_a_folder_that_holds_jupyters_tokens_is_not_shared(gather, home):
+    plant(home, {"proj/proj.db": ""})
+    assert "proj" not in gather({"PROJ_DATA": f"{home}/proj", "JUPYTER_RUNTIME_DIR": f"{home}/proj/run"})[0]
+
+
+def test_a_link_is_followed_to_dotfiles_and_not_to_keys(gather, home):
+    plant(home, {".ssh/id": "key", "dotfiles/a.mplstyle": "mine", "dotfiles/type/a.ttf": ""})
+    links = {
+        ".config/matplotlib/stylelib/a.mplstyle": "dotfiles/a.mplstyle",
+        ".config/matplotlib/stylelib/b.mplstyle": ".ssh/id",
+        ".local/share/fonts": "dotfiles/type",
+        ".local/share/pandoc": ".ssh",
+        "nltk_data/models": ".ssh",
+    }
+    for name, target in links.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).symlink_to(home / target)
+    paths, _, tools = gather()
+    assert paths == [".fonts", "dotfiles/type", "nltk_data/corpora"]
+    assert "mine" in tools.files.values() and "key" not in tools.files.values()
