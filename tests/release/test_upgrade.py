@@ -47,7 +47,8 @@ def old_warden(sandbox_home, tmp_path, monkeypatch):
 
 
 def test_commands_still_reach_an_old_warden(old_warden):
-    assert json.loads(command("ps", "--json").stdout) | {"event": "done", "ceilings": {}} == STATUS
+    shown = json.loads(command("ps", "--json").stdout) | {"event": "done", "ceilings": {}}
+    assert {name: shown[name] for name in STATUS} == STATUS  # Later releases add fields.
     assert command("allow", "old", "example.org").returncode == command("kill", "last").returncode == 0
     changes = [each for each in old_warden[1] if each["op"] != "status"]
     assert changes == [{"op": "allow", "host": "example.org"}, {"op": "kill"}]
