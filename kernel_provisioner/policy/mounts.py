@@ -58,7 +58,14 @@ def reduced(entries: tuple[str, ...], ceiling: tuple[str, ...]) -> tuple[str, ..
         for bound in map(Mount.read, ceiling):
             if (outer := os.path.commonpath([mount.path, bound.path])) in (mount.path, bound.path):
                 inner = bound.path if outer == mount.path else mount.path
-                kept.append(str(Mount(inner, mount.writable and bound.writable)))
+                # A read-only mount between the two must not get a writable folder that nobody asked for.
+                closed = any(
+                    not Mount.read(other).writable
+                    and covers(entry, other)
+                    and covers(other, str(Mount(inner)))
+                    for other in entries
+                )
+                kept.append(str(Mount(inner, mount.writable and bound.writable and not closed)))
     return tuple(dict.fromkeys(kept))
 
 

@@ -205,7 +205,7 @@ def _folder(project: Project, anew: bool) -> Tree:
         tree = Tree(project.path)
     except (FileNotFoundError, NotADirectoryError):
         raise SandboxError(
-            f"The project's folder {project.path} is gone, or now behind a link. Put it back first."
+            f"The folder {project.path} is gone, or now behind a link. Put it back first."
         ) from None
     if anew and not tree.names(ROOT):
         return tree

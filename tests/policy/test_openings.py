@@ -71,6 +71,12 @@ def test_a_ceiling_grants_what_it_names(machine):
         check_ceiling(resolved.ceilings, "ports", 8001)
 
 
+def test_a_ceiling_makes_nothing_writable_that_the_user_left_read_only(machine):
+    admin = '[ceilings]\nmounts = ["/", "~/d/raw/x:rw", "~/d/out:rw"]'
+    found = machine.resolve(admin=admin, user='mounts = ["~/d:rw", "~/d/raw"]').policy.mounts
+    assert [each for each in found if each.endswith(":rw")] == [f"{machine.home}/d/out:rw"]
+
+
 def test_a_link_to_a_folder_that_is_named_like_a_mode_is_not_writable(machine):
     machine.folder("data")
     (machine.home / "link").symlink_to(machine.folder("data:rw"))
