@@ -43,6 +43,12 @@ for (const attempt of tries) try { attempt() } catch {}
 document.body.insertAdjacentHTML("beforeend", `<button onclick="location = 'SERVER/self'">leave</button>`);
 </script>''')
 """
+# A frame may hold a document given as a data: URL, or become one. Each must inherit the policy.
+CARRIED = """
+from urllib.parse import quote
+page = "data:text/html," + quote('<img src="SERVER/data" onerror="document.body.append(`refused`)">')
+display(HTML(f'<iframe src="{page}"></iframe>'), HTML(f'<script>location = "{page}"</script>'))
+"""
 
 
 def inside(output):
@@ -72,8 +78,12 @@ def test_a_scripted_output_names_the_setting_in_safe_mode(lab, page):
 
 def test_a_script_in_a_frame_reaches_neither_the_page_nor_the_network(lab, page, markers):
     lab.configure(outputs="interactive")
-    notebook = lab.create(page, [TRIES.replace("SERVER", markers.url)])
+    notebook = lab.create(page, [each.replace("SERVER", markers.url) for each in (TRIES, CARRIED)])
     inside(notebook.run(0)).get_by_role("button", name="leave").click()
+    holder, replaced = (inside(notebook.output(1).locator(".jp-RenderedHTML").nth(n)) for n in range(2))
+    notebook.run(1)
+    expect(holder.frame_locator("iframe").locator("body")).to_have_text("refused")
+    expect(replaced.locator("body")).to_have_text("refused")
     page.wait_for_timeout(1500)
     assert markers.requested == set()
     assert page.evaluate("fired") == {}
