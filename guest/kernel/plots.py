@@ -63,6 +63,8 @@ def _bokeh(module: Any) -> None:
 
 
 def _altair(module: Any) -> None:
+    if "sandbox" in module.renderers._plugins:  # A preloaded module is both found and revealed.
+        return
     to_bundle, to_html = module.renderers._plugins["mimetype"], module.renderers._plugins["html"]
 
     def specify(spec: dict[str, Any], embed_options: Any = None, **_: Any) -> Any:

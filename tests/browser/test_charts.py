@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from kernel_provisioner.sanitize.charts import CHART
 from tests.browser.lab import PLAIN
 from tests.browser.test_frames import inside
+from tests.guest.test_preload import WATCH
 
 PLOTLY = """
 import plotly.graph_objects as go
@@ -160,3 +161,13 @@ def test_a_chart_that_no_gate_has_checked_gets_no_further_than_its_frame(lab, pa
     with page.expect_event("framenavigated"):
         body.evaluate("(_, url) => { location = url }", f"{url}/navigation")
     assert markers.requested == set()
+
+
+def test_preloaded_libraries_send_charts_too(start):
+    kernel = start(preload="auto")
+    kernel.run(WATCH)
+    for code in (PLOTLY, ALTAIR, OUTLINES, "import plotly.express as px; px.line(table, x='x', y='y')"):
+        result = kernel.run(code)
+        (output,) = result.of("display_data", "execute_result")
+        assert (CHART in output["data"], result.stderr) == (True, "")
+    assert not kernel.value("any(map(imported, ['altair', 'plotly.express', 'plotly.io._renderers']))")
