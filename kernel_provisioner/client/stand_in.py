@@ -78,7 +78,7 @@ class StandIn:
     def _answer(self, socket: "zmq.Socket[bytes]") -> None:
         try:
             sender, request = self._session.recv(socket)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, LookupError):
             _log.debug("Dropped a message that is not signed or not whole.")
             return
         if request is None:

@@ -19,10 +19,13 @@ from .credentials import screened
 
 _MAX_FILE = 4 << 20  # LibreOffice's main table has 2 MiB.
 _MAX_SHIPPED = 16 << 20  # Of all files that enter by their checksum. Each start decodes the image.
-# Where dpkg and its helper ucf record the files that they have put in /etc.
+# Where dpkg and its helper ucf record the files that they have put in /etc. ucf also records files that were
+# generated on this machine, with a database's password for one, so it vouches only for a few programs.
 _RECORDS = {
     "/var/lib/dpkg/status": re.compile(r"(?m)^ (?P<path>/etc/\S+) (?P<sum>[0-9a-f]{32})$"),
-    "/var/lib/ucf/hashfile": re.compile(r"(?m)^(?P<sum>[0-9a-f]{32}) +(?P<path>/etc/\S+)$"),
+    "/var/lib/ucf/hashfile": re.compile(
+        r"(?m)^(?P<sum>[0-9a-f]{32}) +(?P<path>/etc/(?:libreoffice|R|texmf)/\S+)$"
+    ),
 }
 _CHOICES = re.compile(r"\{([^{}]*)\}")
 

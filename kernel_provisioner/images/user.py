@@ -44,6 +44,7 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
 class _Data(msgspec.Struct, forbid_unknown_fields=True):
     places: list[str]
     marker: str = ""
+    called: str = ""
     parts: list[str] = []
     single: bool = False
     variable: str = ""
@@ -144,6 +145,12 @@ class UserFiles:
                 if real in found or (found and data.single):
                     continue
                 if data.marker and not next(glob.iglob(f"{glob.escape(real)}/{data.marker}"), None):
+                    continue
+                if data.called not in os.path.basename(real).lower() and not within(real, self._present):
+                    self.notes.append(
+                        f"{real} is not in the sandbox, as it may hold more than a tool's data. Move that "
+                        f"data to a folder called {data.called} and point {data.variable} at it."
+                    )
                     continue
                 # A folder that is only called by the right name could be any, and so must be an ordinary one.
                 is_known = bool(data.marker or data.parts) or self._is_really(place, real)

@@ -78,3 +78,10 @@ def test_a_credential_is_taken_out_wherever_its_line_stands():
         mixed.insert(chance.randint(0, len(lines)), chance.choice(forms).format(SECRET))
         text = chance.choice(("\n", "\r\n")).join(mixed)
         assert screened("/etc/a.conf", text.encode()).decode().splitlines() == lines
+
+
+def test_a_file_that_a_package_generated_on_this_machine_stays_outside(tmp_path):
+    files = {"etc/wiki/config-db.php": f"$dbpass='{SECRET}';", "etc/libreoffice/registry/main.xcd": "<a/>"}
+    rows = [f"{hashlib.md5(text.encode()).hexdigest()}  /{path}\n" for path, text in files.items()]
+    plant(tmp_path, files | {"var/lib/ucf/hashfile": "".join(rows)})
+    assert collect(tmp_path).files == {"/etc/libreoffice/registry/main.xcd": b"<a/>"}

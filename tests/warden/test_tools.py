@@ -118,3 +118,10 @@ def test_a_link_is_followed_to_dotfiles_and_not_to_keys(gather, home):
     paths, _, tools = gather()
     assert paths == [".fonts", "dotfiles/type", "nltk_data/corpora"]
     assert "mine" in tools.files.values() and "key" not in tools.files.values()
+
+
+def test_one_downloaded_language_does_not_bring_the_folder_that_it_lies_in(gather, home):
+    plant(home, dict.fromkeys(("Downloads/eng.traineddata", "tessdata_best/eng.traineddata"), ""))
+    paths, (note,), tools = gather({"TESSDATA_PREFIX": f"{home}/Downloads"})
+    assert "Downloads" not in paths and "TESSDATA_PREFIX" not in tools.env and "called tessdata" in note
+    assert "tessdata_best" in gather({"TESSDATA_PREFIX": f"{home}/tessdata_best"})[0]

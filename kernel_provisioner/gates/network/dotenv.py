@@ -92,21 +92,39 @@ def _check_unseen(path: Path, claim: ClaimNetwork) -> None:
             raise Unreadable(
                 f"it lies in the Python environment {folder}, which the sandbox reads. Move it out"
             )
-        if _tracks(folder, path.relative_to(folder)):
+        if index := _index_with(folder, path.relative_to(folder)):
+            if index != "index":  # That part still lists what has been removed since it was written.
+                raise Unreadable(
+                    "git's split index lists it, so the sandbox may read it in the repository. Run"
+                    " `git rm --cached` on it and `git update-index --no-split-index`, and replace any key"
+                    " that was committed"
+                )
             raise Unreadable(
                 "git tracks it, so the sandbox can read it in the repository. Run `git rm --cached` on it,"
                 " and replace any key that was committed"
             )
 
 
-def _tracks(top: Path, path: Path) -> bool:
+def _index_with(top: Path, path: Path) -> str | None:
+    """The name of the index file that lists ``path``. A split index keeps most entries in a second one."""
     folder = top / ".git"
     with suppress(OSError, Unreadable, ValueError):  # There is no repository here.
         if folder.is_file():
             pointer = _contents(os.open(folder, os.O_RDONLY | os.O_NONBLOCK), _MAX_POINTER)
             folder = top / os.fsdecode(pointer.removeprefix(b"gitdir:").strip())
-        data = _contents(os.open(folder / "index", os.O_RDONLY | os.O_NONBLOCK), git_index.MAX_BYTES)
         for id_size in (20, 32):  # SHA-1 and SHA-256.
             with suppress(git_index.Unreadable):
-                return any(row[0] == os.fsencode(path) for row in git_index.read(data, id_size).rows)
-    return False
+                index = _index(folder / (name := "index"), id_size)
+                if not _lists(index, path) and (link := index.extensions.get(b"link")):
+                    index = _index(folder / (name := f"sharedindex.{link[:id_size].hex()}"), id_size)
+                return name if _lists(index, path) else None
+    return None
+
+
+def _index(file: Path, id_size: int) -> git_index.Index:
+    return git_index.read(_contents(os.open(file, os.O_RDONLY | os.O_NONBLOCK), git_index.MAX_BYTES), id_size)
+
+
+def _lists(index: git_index.Index, path: Path) -> bool:
+    wanted = os.fsencode(path)
+    return any(row[0] == wanted for row in index.rows)

@@ -121,6 +121,12 @@ def test_a_file_that_git_tracks_is_refused(project):
     assert load(project) == [VALUE]
     subprocess.run(["git", "-C", project, "add", "-f", ".env"], check=True)
     assert "git tracks it" in refusal(project)
+    subprocess.run(["git", "-C", project, "update-index", "--split-index"], check=True)
+    assert "split index lists it" in refusal(project)
+    for remedy in (["rm", "-q", "--cached", ".env"], ["update-index", "--no-split-index"]):
+        subprocess.run(["git", "-C", project, *remedy], check=True)
+    subprocess.run(["git", "-C", project, "update-index", "--split-index"], check=True)
+    assert load(project) == [VALUE]
 
 
 @pytest.mark.parametrize("source", ["", "../.env", "a/../../.env", "config/", VALUE, f"KEY={VALUE}.x", True])
