@@ -21,6 +21,8 @@ _MARGIN = 24  # Pixels around a plot, so that its frame needs no scroll bar.
 # The renderers that notebooks commonly ask for by name, and that would send a script.
 _PLOTLY_SCRIPTED = ("notebook", "notebook_connected", "colab", "kaggle", "iframe", "iframe_connected")
 _ALTAIR_SCRIPTED = ("default", "html", "colab", "kaggle")
+# These send a specification, but put its options in the output's metadata, which does not pass the gate.
+_ALTAIR_REPLACED = (*_ALTAIR_SCRIPTED, "mimetype", "jupyterlab")
 
 
 def _mode() -> str:
@@ -69,6 +71,9 @@ def _altair(module: Any) -> None:
 
     def specify(spec: dict[str, Any], embed_options: Any = None, **_: Any) -> Any:
         if embed_options:
+            # Altair looks up a locale that is given by its name. The extension has no list of them.
+            helpers = importlib.import_module("altair.utils.mimebundle")
+            embed_options = getattr(helpers, "preprocess_embed_options", dict)(embed_options)
             meta = spec.get("usermeta", {})
             options = {**embed_options, **meta.get("embedOptions", {})}
             spec = {**spec, "usermeta": {**meta, "embedOptions": options}}
@@ -82,9 +87,9 @@ def _altair(module: Any) -> None:
         return html, {"text/html": {"height": (height if isinstance(height, int) else 300) + 100}}
 
     module.renderers.register("sandbox", render)
-    for name in _ALTAIR_SCRIPTED:
+    for name in _ALTAIR_REPLACED:
         module.renderers.register(name, specify)
-    if module.renderers.active in _ALTAIR_SCRIPTED:
+    if module.renderers.active in _ALTAIR_REPLACED:
         module.renderers.enable(module.renderers.active, **module.renderers.options)
 
 

@@ -46,6 +46,8 @@ def verify_notebook(state: Path, path: Path, export: Path | None, public: str | 
     if fault := _stamp_fault(found, verdict, reader) or _code_fault(cells, reader):
         return replace(verdict, status=fault[0], text=fault[1])
     weaker = " (weaker)" if found["isolation"] == "container" else ""
+    if next(reader.records(), {}).get("policy", {}).get("outputs") == "unfiltered":
+        weaker += ", with unfiltered outputs (weaker)"
     text = f"The notebook's code is what ran under {found['isolation']}{weaker}. Its log has {verdict.text}"
     return replace(verdict, text=text)
 

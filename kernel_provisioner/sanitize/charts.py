@@ -20,7 +20,7 @@ CHART = "application/vnd.jupyter-sandbox.chart.v1"
 _TYPES = re.compile(r"application/vnd\.(plotly|vegalite|vega)\.v\d{1,2}[+.]json")
 _TILED = re.compile(r"(?:scatter|choropleth|density)map(?:box)?")
 # Keys under which a chart keeps the user's own rows, where "url" or "source" is only a column's name.
-_PLOTLY_ROWS = frozenset({"customdata", "meta", "geojson"})
+_PLOTLY_ROWS = frozenset({"customdata", "meta", "geojson", "labelalias"})
 _VEGA_ROWS = frozenset({"datasets", "values"})
 # Keys under which Vega-Lite and Vega give a mark its picture and its link.
 _MARK_PROPERTIES = frozenset({"mark", "image", "encoding", "enter", "update", "hover"})

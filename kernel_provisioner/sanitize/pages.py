@@ -67,6 +67,7 @@ def complete(html: str, libraries: Libraries, report: Report) -> str:
         return _with_copies(_unescaped(page, report), libraries, report)
 
     def inner(match: re.Match[str]) -> str:
+        report.spend("nodes", 1)
         source = _with_copies(_unescaped(match[2], report), libraries, report)
         return match[1] + source.replace("&", "&amp;").replace('"', "&quot;").replace("<", "&lt;")
 

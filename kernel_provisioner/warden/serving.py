@@ -46,6 +46,8 @@ class Serving:
         place = Place(claim.project, claim.cwd) if claim.project else None
         context.gate = gate = ChannelsGate(self._cells, sandbox.kernel, claim.policy, signer, place)
         banner = f"Sandboxed Python, isolated by {prepared.description}. Project: {claim.project or 'none'}"
+        if claim.policy.outputs == "unfiltered":
+            banner += "\nOutputs are unfiltered (weaker)."
         self._readers = await gate.open([socket.socket(fileno=fd) for fd in bind.fds], sandbox.info, banner)
         remedy = weaker and f"{weaker} `jupyter sandbox doctor` gives the remedy."
         notes = *claim.notes, *context.carried.notes, prepared.note, *sandbox.layout.notes, remedy

@@ -1,6 +1,9 @@
 """Charts pass as data under our own type, without what they would fetch."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -37,6 +40,32 @@ def test_a_figure_passes_whole_and_its_scripted_form_goes_quietly(mode):
     passed, withheld = send("display_data", {"data": data}, OutputFilter(mode))
     assert (set(passed.content["data"]), withheld) == ({CHART, "text/plain", "image/png"}, [])
     assert json.loads(passed.content["data"][CHART]) == {"library": "plotly", "spec": figure}
+
+
+def test_a_category_may_be_named_source():
+    layout = {"xaxis": {"labelalias": {"source": "Origin", "geojson": "GeoJSON"}}}
+    passed, withheld = chart(PLOTLY, {"layout": layout})
+    assert (withheld, passed["layout"]) == ([], layout)
+
+
+ALTAIR_OPTIONS = """
+import json, altair, altair.utils.mimebundle as helpers, types
+from guest.kernel import plots
+locales = types.SimpleNamespace(get_format_locale={"de-DE": {"decimal": ","}}.get)
+helpers.import_vl_convert = lambda: locales  # vl-convert is large, and only its list of locales is needed.
+plots.install()
+for name in ("default", "mimetype"):
+    altair.renderers.enable(name, embed_options={"theme": "dark", "formatLocale": "de-DE"})
+    print(json.dumps(altair.renderers.get()({"mark": "bar"})[0]))
+"""
+
+
+@pytest.mark.slow
+def test_the_options_of_altair_reach_the_chart():
+    root = Path(__file__).parents[2]
+    lines = subprocess.check_output([sys.executable, "-c", ALTAIR_OPTIONS], cwd=root).splitlines()
+    options = [chart(LITE, json.loads(line)[LITE])[0]["usermeta"]["embedOptions"] for line in lines]
+    assert options == [{"theme": "dark", "formatLocale": {"decimal": ","}}] * 2
 
 
 def test_a_column_may_be_named_url():

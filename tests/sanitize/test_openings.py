@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kernel_provisioner.api.outputs import Outputs
 from kernel_provisioner.sanitize import GuestMessage, OutputFilter, Place, canvas, cell_text
 from kernel_provisioner.sanitize.links import file_link
+from kernel_provisioner.sanitize.message import LIMITS
 from tests.sanitize.checks import display, send
 from tests.sanitize.test_properties import KEYS, TYPES, quick, soup, values
 
@@ -100,6 +101,12 @@ def test_any_page_stays_in_its_frame(source):
         "div",
         "iframe",
     ]
+
+
+def test_each_page_counts_towards_the_limit_on_tags(monkeypatch):
+    monkeypatch.setitem(LIMITS, "nodes", 10)
+    source = '<iframe srcdoc="">' * 11
+    assert display("text/html", source, OutputFilter("interactive"))[1] == ["oversized output"]
 
 
 def open_canvas(outputs, version="^0.12", **state):
