@@ -24,7 +24,7 @@ FOLDER = "/run/sandbox-tools"
 _GUEST = os.path.dirname(os.path.dirname(__file__))
 _MODULES = {
     "python/sitecustomize.py": "kernel/startup.py",
-    "lib/polling.py": "kernel/polling.py",
+    "lib/polling.py": "tools/polling.py",
     "lib/uv_launcher.py": "tools/uv.py",
 }
 
