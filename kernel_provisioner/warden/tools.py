@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..backends.base import Backend, Shape
+from ..backends.base import Shape
 from ..backends.snapshots import kernel_environment
 from ..images import identity, kernelspecs, user
 from ..images.host import TOOLS, Image
@@ -15,11 +15,12 @@ from ..protocol.worker import Described, Layout
 class Tools:
     """Create it before the claim, because reading the recipe takes time."""
 
-    def __init__(self, order: Order, image: Image, shape: Shape, backend: Backend, state: Path) -> None:
+    def __init__(
+        self, order: Order, image: Image, shape: Shape, state: Path, first: str | None = None
+    ) -> None:
+        """``first`` is a folder of programs that the backend puts first on PATH."""
         self._order, self._image, self._state = order, image, state
-        self._path = kernel_environment(image, shape)["PATH"]
-        if own := backend.search_paths.get("PATH"):
-            self._path = f"{own}:{self._path}"
+        self._path = ":".join(filter(None, (first, kernel_environment(image, shape)["PATH"])))
         self._found = GuestTools()
         self._sources: list[str] = []
         user.recipe()

@@ -157,7 +157,7 @@ class LocalWorker:
         )
         self._snapshot = snapshots.ensure(backend, image, shape, self._state)
         self._shares = Shares(image, Path(order.home), self._state)
-        self._tools = Tools(order, image, shape, backend, self._state)
+        self._tools = Tools(order, image, shape, self._state, backend.search_paths.get("PATH"))
         self._why_cold = backend.why_cold(self._snapshot.folder)
         return messages.Prepared(
             isolation=backend.name,
