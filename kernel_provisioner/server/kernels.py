@@ -37,12 +37,13 @@ class KernelStatus(Route):
         ours = kernel_id in self.kernel_manager
         if ours:
             # A kernelspec's name and a kernel's own words prove nothing. What launched it does.
-            provisioner = self.kernel_manager.get_kernel(kernel_id).provisioner
+            manager = self.kernel_manager.get_kernel(kernel_id)
+            provisioner = manager.provisioner
             if provisioner is None:
                 return {"kind": "unknown"}
             if not isinstance(provisioner, SandboxProvisioner):
                 return {"kind": "plain"}
-            if stand_in := provisioner.stand_in:
+            if (stand_in := provisioner.stand_in) and manager.ready.done():  # The restart is over.
                 failure = {"id": stand_in.id, "message": stand_in.message}
                 return {"kind": "stopped", "reason": None, "failure": failure}
         status = await in_thread(lambda: _status(kernel_id))

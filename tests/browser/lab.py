@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -46,6 +47,7 @@ class Lab:
             "IPYTHONDIR": str(folder / "ipython"),
             "JUPYTER_SANDBOX_POLICY": str(self.policy),
             "JUPYTER_TOKEN": self.token,
+            "PYTHONFAULTHANDLER": "1",
         }
         command = [
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
@@ -78,6 +80,10 @@ class Lab:
         self._process.terminate()
         try:
             self._process.wait(WAIT)
+        except subprocess.TimeoutExpired:
+            self._process.send_signal(signal.SIGABRT)  # Each of its threads then prints where it is.
+            self._process.wait(WAIT)
+            raise AssertionError(f"JupyterLab did not exit:\n{self.log.read_text()[-8000:]}") from None
         finally:
             self._process.kill()
 
