@@ -311,3 +311,4 @@ def test_notebook_7_in_a_narrow_window(lab, page, sandbox_home):
         panel.button("Go to cell").click()
     expect(opened.value.locator(".jp-Cell.jp-mod-active .cm-content")).to_have_text("pass")
     expect(notebook.cell(1)).to_be_in_viewport()
+    Notebook(opened.value, there)  # Jupyter's server cannot exit while a request for a kernel is under way.

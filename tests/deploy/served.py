@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -141,4 +141,10 @@ def records(user, kernel_id):
 
 
 def processes(service):
-    return psutil.Process(service.process.pid).children(recursive=True)
+    """Each has its ``name`` and ``uids`` in ``info``, which stays readable if the process ends."""
+    found = []
+    for each in psutil.Process(service.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            each.info = each.as_dict(["name", "uids"])
+            found.append(each)
+    return found

@@ -40,7 +40,7 @@ def closing_kernel(user, **settings):
 def test_root_only_starts_processes_and_the_rest_runs_as_the_service_or_the_caller(service, alice):
     owners = {}
     for each in filter(alive, processes(service)):
-        owners.setdefault(each.name(), set()).update(each.uids())
+        owners.setdefault(each.info["name"], set()).update(each.info["uids"])
     assert {name for name, uids in owners.items() if 0 in uids} == {"sandbox-spawner"}
     for name in ("sandbox-super", "sandbox-warden", "sandbox-report"):
         assert owners[name] == {SERVICE_UID}
@@ -106,7 +106,7 @@ def test_a_user_cannot_see_signal_or_read_anothers_kernel(service, alice, bob):
     wardens = [
         f"sockets.connect(Path({str(path)!r}))" for path in alice.state.glob("run/*/sandboxes/*/warden")
     ]
-    signals = [f"os.kill({each.pid}, 0)" for each in processes(service) if each.uids().real != BOB]
+    signals = [f"os.kill({each.pid}, 0)" for each in processes(service) if each.info["uids"].real != BOB]
     assert wardens and signals
     for attempt in (
         f"open({str(audit.log_path(alice.state, alice.id))!r})",
@@ -134,7 +134,9 @@ def test_a_port_needs_a_grant_and_is_open_to_its_user_alone(service, alice, bob)
 def test_a_user_reads_their_log_and_cannot_edit_it_or_reach_its_key_or_its_warden(service, alice):
     log, warden = str(audit.log_path(alice.state, alice.id)), status_of(alice, alice.id)["pid"]
     gate = next(
-        each for each in processes(service) if each.name() == "network-gate" and each.uids().real == ALICE
+        each
+        for each in processes(service)
+        if each.info["name"] == "network-gate" and each.info["uids"].real == ALICE
     )
     assert alice.attempt(f"open({log!r}).read()") is None
     for attempt in (
@@ -332,7 +334,9 @@ def test_a_restart_at_the_quota_works_and_keeps_scratch_space(service, bob):
 def test_stopping_ones_own_worker_does_not_stop_the_clocks(service, bob):
     before = set(processes(service))
     kernel = bob.start(lifetime=PATIENCE / 8)
-    theirs = [each for each in set(processes(service)) - before if alive(each) and each.uids().real == BOB]
+    theirs = [
+        each for each in set(processes(service)) - before if alive(each) and each.info["uids"].real == BOB
+    ]
     assert theirs
     for each in theirs:
         if each.name() in ("sandbox-worker", "sandbox-monitor"):
