@@ -2,8 +2,8 @@
 
 A preloaded module is kept outside ``sys.modules``. An import reveals it, together with its dependencies, only
 if importing them now would find the same files under the same conditions. Otherwise the import goes ahead as
-if nothing had been preloaded. An extension module cannot be unloaded, so an import that would load one for a
-second time fails with an error that says what to do.
+if nothing had been preloaded. An extension module cannot be unloaded. Except for pandas, an import that would
+load one for a second time fails with an error that says what to do.
 """
 
 from __future__ import annotations
@@ -31,6 +31,9 @@ _HARMLESS_VARIABLES = {"PATH"}
 # The extension modules of these packages keep no reference to the package's Python modules. The Python code
 # can therefore run again on top of the extension modules that are already loaded.
 _REIMPORTABLE = {"matplotlib"}
+# The extension modules of these packages register nothing outside their package. So a second copy of the
+# whole package can be loaded beside the preloaded one, which stays unused.
+_COPYABLE = {"pandas"}
 _REMEDY = (
     "If you have installed a package, restart the kernel. If a cell sets a variable, move it to the `env` "
     'setting. Otherwise, set preload = "off" in ~/.jupyter/sandbox.toml.'
@@ -264,6 +267,10 @@ class Preloader:
         spec = self._delegate(name, path)
         if spec is None:
             return None
+        if _top_level(name) in _COPYABLE:
+            if name in self._extensions and isinstance(spec.loader, ExtensionFileLoader):
+                spec.loader = _CopyLoader(name, spec.loader.path)
+            return spec
         loaded = self._loaded_extensions(name, spec)
         if _top_level(name) in _REIMPORTABLE and all(
             self._extensions[each] == loaded[each] for each in loaded
@@ -318,6 +325,19 @@ class _PreloadedLoader(_LoaderProxy):
     def exec_module(self, module: Any) -> None:
         _attributes(self._module).update(self._original)
         self._on_import()
+
+
+class _CopyLoader(ExtensionFileLoader):
+    """Loads an extension module from a copy in memory, because Linux and Python load each file only once."""
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        # The descriptor stays open, so that no later copy gets the same name.
+        copy = f"/proc/self/fd/{os.memfd_create(spec.name)}"
+        with open(self.path, "rb") as original, open(copy, "wb") as file:
+            file.write(original.read())
+        module = super().create_module(ModuleSpec(spec.name, self, origin=copy))
+        module.__file__, module.__spec__ = self.path, spec
+        return module
 
 
 class _FailingLoader(_LoaderProxy):

@@ -58,6 +58,18 @@ SCENARIOS = {
         ],
         ["numpy"],
     ),
+    "pandas is loaded a second time": (
+        [
+            "os.environ['PANDAS_FUTURE_INFER_STRING'] = '0'",
+            "import pandas as pd, pickle\nstr(pd.Series(['a']).dtype)",
+            "os.path.realpath(pd._libs.lib.__file__), pd._libs.lib.__spec__.origin == pd._libs.lib.__file__",
+            "d = pd.DataFrame({'t': pd.date_range('2020', periods=60, tz='UTC'), 'x': range(60)})",
+            "pickle.loads(pickle.dumps(d)).resample('MS', on='t').sum().rolling(2).mean().to_json()",
+            "d.to_csv('d.csv')\ntype(pd.read_csv('d.csv', parse_dates=['t']).t[0]) is pd.Timestamp",
+            "d.plot(x='t');",
+        ],
+        ["numpy"],
+    ),
     "matplotlib.use": (
         ["import matplotlib\nmatplotlib.use('svg')", PLOT, "plt.get_backend()", STYLE],
         ["matplotlib"],
@@ -73,7 +85,7 @@ SCENARIOS = {
         ["pandas"],
     ),
 }
-QUICK = 2
+QUICK = 3
 
 
 @pytest.fixture
@@ -156,14 +168,13 @@ def test_a_package_that_pip_has_just_upgraded_is_the_one_imported(start, project
 
 
 @pytest.mark.slow
-def test_an_optional_dependency_needs_a_restart_once_it_is_installed(start, project):
+def test_pandas_finds_an_optional_dependency_that_was_just_installed(start, project):
     source = "__version__ = '99'\ndef set_num_threads(count): pass"
     kernel = start(preload="auto")
     kernel.value(f"%pip install --no-index {wheel(project, 'numexpr', source)}")
-    message = refusal(kernel, "import pandas")
-    assert "numexpr has appeared" in message and "restart the kernel" in message
-    kernel.restart()
-    assert kernel.value("import pandas\npandas.core.computation.check.NUMEXPR_INSTALLED")
+    for _ in ("now", "after a restart"):
+        assert kernel.value("import pandas\npandas.core.computation.check.NUMEXPR_INSTALLED")
+        kernel.restart()
 
 
 def refusal(kernel, cell):
@@ -186,15 +197,13 @@ def test_another_copy_of_a_compiled_package_is_refused_with_the_remedy(start, pr
     assert 'preload = "off"' in message
 
 
-def test_a_variable_that_pandas_reads_is_refused_in_a_cell_and_works_as_a_setting(start):
-    name, cell = "PANDAS_FUTURE_INFER_STRING", "import pandas\nstr(pandas.Series(['a']).dtype)"
-    kernel = start(preload="auto")
+def test_a_variable_that_numpy_reads_is_refused_in_a_cell(start):
+    name, kernel = "NUMPY_MADVISE_HUGEPAGE", start(preload="auto")
     kernel.value(f"import os\nos.environ[{name!r}] = '0'")
-    message = refusal(kernel, cell)
+    message = refusal(kernel, "import numpy")
     assert name in message and "`env`" in message
     kernel.value(f"del os.environ[{name!r}]")
-    assert kernel.value(cell) == "str"
-    assert start(preload="auto", env={name: "0"}).value(cell) == "object"
+    assert kernel.value("import numpy\nnumpy.ndim([])") == 1
 
 
 def test_a_setting_that_is_applied_only_after_the_restore_turns_preloading_off(start):
