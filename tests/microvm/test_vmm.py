@@ -120,7 +120,7 @@ def test_an_ordinary_user_restores_inside_namespaces_of_ours(sandbox_home):
             (folder / name).mkdir()
         machine = Firecracker(folder / "state").restore(None, None, source, folder, lambda: None)
         agent = RawLink(machine.connect())
-        machine.attach_scratch(folder / "scratch", 16 << 20)
+        machine.attach_scratch(folder / "scratch", 16 << 20, ())
         agent.send({"op": "mark"})
         theirs.send(agent.receive(PATIENCE))
         theirs.receive()
