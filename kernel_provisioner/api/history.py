@@ -40,6 +40,11 @@ class History:
         if self._is_deleted():  # The next sandbox begins a new log.
             self._seen = 0
 
+    def last_cell(self) -> int:
+        """The number of the latest cell, or 0."""
+        records = () if self._is_deleted() else self._log().backwards(where=Filter(("cell",)))
+        return next((each["cell"] for each in records if each["cell"]), 0)
+
     def events(self, cell_id: str) -> Events:
         """The records of the latest cell. For one that was refused, the record that says so."""
         found, room = Events(), MAX_EVENT_TEXT

@@ -88,7 +88,7 @@ class Elicitation:
             state = os.urandom(8).hex()
             self._calls[state] = _Call(asyncio.create_task(work()), context)
         if (call := self._calls.get(state)) is None:
-            return content.of_text("That call is over. Its code ran, and its output is lost.", failed=True)
+            return content.of_failure("That call is over. Its code ran, and its output is lost.")
         if call.sent and not call.sent.done():
             call.sent.set_result(_choice((context.input_responses or {}).get(_KEY)))
         waiting = asyncio.create_task(call.asked.wait())

@@ -1,0 +1,131 @@
+"""The MCP server's tools for files, processes and checkpoints, its progress and its structured results."""
+
+import asyncio
+
+import pytest
+
+from tests.cli.test_mcp import PNG, call, connect
+from tests.kernels import eventually
+
+pytestmark = pytest.mark.usefixtures("sandbox_home")
+
+
+async def fields(session, tool, **arguments):
+    """The client checks these against the tool's output schema."""
+    return (await session.call_tool(tool, arguments)).structured_content
+
+
+async def refusal(session, tool, **arguments):
+    text, failed = await call(session, tool, **arguments)
+    assert failed, text
+    return text
+
+
+async def use_files(session, project, outside):
+    text = '{"a": 1}\ntwo\ntwo\n'
+    assert await fields(session, "write_file", path="src/a", text=text) == {"path": "src/a", "size": 17}
+    assert await call(session, "read_file", path="src/a") == (text, False)
+    assert (await call(session, "show_changes", last_call=True))[0].startswith("added src")
+    for old, reason in ("two", "more than once"), ("three", "not in the file"), ("", "old_text"):
+        assert reason in await refusal(session, "edit_file", path="src/a", old_text=old, new_text="2")
+    assert (project / "src/a").read_text() == text
+    edited = await fields(session, "edit_file", path="src/a", old_text="two", new_text="2", replace_all=True)
+    assert edited["replacements"] == 2
+    changed = await fields(session, "show_changes", last_call=True)
+    assert changed["changes"] == [{"path": "src/a", "kind": "modified", "moved_from": None}]
+    assert "-two\n+2\n" in changed["diff"]
+
+    # Edits that are sent side by side all count, and leave other bytes and line endings as they are.
+    (project / "dos").write_bytes(b"\xe9\r\na\r\nb\r\nc\r\n")
+    edits = [{"old_text": f"{each}\n", "new_text": f"{each}\n{each}\n"} for each in "abc"]
+    await asyncio.gather(*(call(session, "edit_file", path="dos", **each) for each in edits))
+    assert (project / "dos").read_bytes() == b"\xe9\r\na\r\na\r\nb\r\nb\r\nc\r\nc\r\n"
+
+    long = "".join(f"{number:099}\n" for number in range(450))
+    (project / "long").write_text(long)
+    pages = [await fields(session, "read_file", path="long", offset=offset) for offset in (1, 201, 401)]
+    assert [page["next_offset"] for page in pages] == [201, 401, None]
+    assert "".join(page["text"] for page in pages) == long
+    part, _ = await call(session, "read_file", path="long", offset=2, limit=1)
+    assert part == f"{1:099}\n[sandbox] Lines 2 to 2 of 450. Go on with offset=3."
+    assert "only 450 lines" in await refusal(session, "read_file", path="long", offset=451)
+
+    (project / "picture").write_bytes(PNG)
+    assert (await session.call_tool("read_file", {"path": "picture"})).content[1].mime_type == "image/png"
+    (project / "src/\udcff").write_bytes(bytes(3))
+    assert await call(session, "list_files", path="src") == ("a (13 bytes)\n\\xff (3 bytes)", False)
+    (project / "zeros").write_bytes(bytes(3))
+    assert "binary" in await refusal(session, "read_file", path="zeros")
+
+    (project / "many").mkdir()
+    names = [f"{number:0200}" for number in range(100)]
+    for name in names:
+        (project / "many" / name).touch()
+    first = await fields(session, "list_files", path="many")
+    rest = await fields(session, "list_files", path="many", offset=first["next_offset"])
+    assert [each["name"] for each in first["entries"] + rest["entries"]] == names and not rest["next_offset"]
+
+    # The tools see and change only what the code could.
+    for path in outside, "link", ".env":
+        assert "No such file" in await refusal(session, "read_file", path=str(path))
+    assert "[sandbox]" in await refusal(session, "write_file", path=".mcp.json", text="{}")
+    assert not (project / ".mcp.json").exists()
+    await refusal(session, "read_file", path="a\0b")
+
+
+async def cancel_a_call(session, project):
+    await call(session, "run_shell", command="touch earlier")
+    code = (
+        "import time\ntry: open('began', 'w').close(); time.sleep(600)\n"
+        "finally: time.sleep(0.3); open('ended', 'w').close()"
+    )
+    running = asyncio.create_task(call(session, "run_python", code=code))
+    await asyncio.to_thread(eventually, (project / "began").exists)
+    running.cancel()
+    await asyncio.wait([running])
+    changed = await fields(session, "show_changes", last_call=True)
+    assert [each["path"] for each in changed["changes"]] == ["began", "ended"]
+
+    # A call that never ran changed nothing.
+    assert "characters" in await refusal(session, "run_python", code="#" * (1 << 21))
+    assert await call(session, "show_changes", last_call=True) == ("No changes.", False)
+
+
+async def watch_progress(session, project):
+    told = []
+
+    async def on_progress(progress, total, message):
+        told.append((progress, message))
+        if [message for _, message in told].count("step 2\\x07") == 2:
+            (project / "go").touch()
+
+    command = r"printf 'step 1\nstep 2\a\n'; until [ -e go ]; do sleep 0.1; done; exit 3"
+    result = await session.call_tool("run_shell", {"command": command}, progress_callback=on_progress)
+    assert told[0][0] < told[1][0]
+    assert result.structured_content.items() >= {"output": "step 1\nstep 2\a", "exit_code": 3}.items()
+    failed = await fields(session, "run_python", code="print('a'); 1 / 0")
+    assert (failed["output"], failed["error"]["name"]) == ("a", "ZeroDivisionError")
+    assert failed["cell"] == result.structured_content["cell"] + 1
+
+
+def test_files_a_cancelled_call_and_progress(project, sandbox_home):
+    outside = sandbox_home.parent / "home/private"
+    outside.write_text("private")
+    (project / "link").symlink_to(outside)
+    (project / ".env").write_text("KEY=private")
+
+    async def main():
+        async with connect("mcp", "--project", str(project)) as session:
+            tools = (await session.list_tools()).tools
+            assert all(tool.title and tool.output_schema for tool in tools)
+            assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
+                *("read_file", "list_files", "show_changes"),
+            }
+            assert {tool.name for tool in tools if tool.annotations.open_world_hint} == {
+                *("run_python", "run_shell"),
+            }
+            await use_files(session, project, outside)
+            await cancel_a_call(session, project)
+            await watch_progress(session, project)
+
+    asyncio.run(main())
