@@ -63,9 +63,24 @@ class Ports:
             return " ".join(" ".join(words).split())[:_MAX_COMMAND]
         return ""
 
-    def connect(self, port: int, ticket: str) -> None:
+    def connect(self, port: int | str, ticket: str) -> None:
         """Begin to connect to ``port``, and return at once. The outcome goes to the host on a new stream."""
+        if isinstance(port, str):
+            return self._join(self._dial(), port, ticket)
         self._try(self._dial(), port, ticket, [_LOOPBACK], searched=False)
+
+    def _join(self, gate: socket.socket, name: str, ticket: str) -> None:
+        """Connect to a call's socket. Its name is abstract, so no link can send the agent elsewhere."""
+        call = socket.socket(socket.AF_UNIX)
+        call.setblocking(False)
+        try:
+            call.connect(f"\0jupyter-sandbox/{name}")
+            gate.sendall(f"{ticket}+".encode())
+        except OSError:
+            with call, gate, suppress(OSError):
+                gate.sendall(f"{ticket}-".encode())
+            return
+        Relay(self._loop(), call, gate)
 
     def _try(self, gate: socket.socket, port: int, ticket: str, addresses: list[str], searched: bool) -> None:
         if not addresses and not searched:

@@ -40,19 +40,47 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def _family(pids: Iterable[int]) -> dict[int, tuple[int, int]]:
+    """Each process's parent and session."""
+    found = {}
+    for pid in pids:
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            found[pid] = int(fields[1]), int(fields[3])
+    return found
+
+
 def stop_cell(kernel: int, older: set[int]) -> None:
-    """Interrupt the kernel's process group, and end every process that is not among ``older``."""
+    """Interrupt the kernel's process group, and end every process that is not among ``older``.
+
+    A background process has a session of its own. What an older one has started meanwhile is spared too.
+    """
+    sessions = {session for _, session in _family(older).values()} - {kernel, os.getsid(0), 0}
+
+    def started() -> list[int]:
+        if not sessions:
+            return _running(listed() - older)
+        family, found = _family(listed()), []
+        for pid in family.keys() - older:
+            ancestor, seen = pid, set(older)
+            while ancestor in family and ancestor not in seen and family[ancestor][1] not in sessions:
+                seen.add(ancestor)
+                ancestor = family[ancestor][0]
+            if ancestor not in family or family[ancestor][1] not in sessions:
+                found.append(pid)
+        return _running(found)
+
     strays = []
-    for pid in _running(listed() - older):
+    for pid in started():
         with suppress(OSError):
             if os.getpgid(pid) != kernel:
                 strays.append(pid)
     send([-kernel, *strays], signal.SIGINT)
     deadline = time.monotonic() + _GRACE
-    while _running(listed() - older) and time.monotonic() < deadline:
+    while started() and time.monotonic() < deadline:
         time.sleep(0.02)
     # The kill is repeated, because one round can miss processes that are forked during it.
-    while (left := _running(listed() - older)) and time.monotonic() < deadline + _GRACE:
+    while (left := started()) and time.monotonic() < deadline + _GRACE:
         send(left, signal.SIGKILL)
         time.sleep(0.005)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from .errors import SandboxError
 
 __all__ = [
+    "AsyncProcess",
     "AsyncSandbox",
     "CellError",
     "Change",
@@ -18,15 +19,19 @@ __all__ = [
     "HostRequest",
     "Image",
     "Port",
+    "Process",
+    "ProcessOutput",
     "Result",
     "Sandbox",
     "SandboxError",
     "SandboxProvisioner",
+    "Transfer",
     "UndoResult",
 ]
 
 if TYPE_CHECKING:
     from .api import (
+        AsyncProcess,
         AsyncSandbox,
         CellError,
         Change,
@@ -35,8 +40,11 @@ if TYPE_CHECKING:
         HostRequest,
         Image,
         Port,
+        Process,
+        ProcessOutput,
         Result,
         Sandbox,
+        Transfer,
         UndoResult,
     )
     from .provisioner import SandboxProvisioner

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import debugging, heap, plots, preload, seeds, startup, streams, versions
+from . import commands, debugging, heap, plots, preload, seeds, startup, streams, versions
 
 _REDIAL_INTERVAL = 5  # Milliseconds.
 
@@ -154,6 +154,7 @@ class _Kernel:
 
     def claim(self, request: dict[str, Any]) -> dict[str, Any]:
         os.environ.update(request["env"])
+        commands.chosen.update(request["env"])
         os.umask(request["umask"])
         os.chdir(request["cwd"])
         time.tzset()

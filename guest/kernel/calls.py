@@ -13,8 +13,8 @@ import functools
 import json
 import os
 import select
-import shutil
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -23,9 +23,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from . import background, commands, transfer
+
 _BLOCK = 1 << 16
 _PIPE = 1 << 20  # The most that a pipe holds, and so the most that a command can have left in one.
 _POLL_INTERVAL = 0.02  # Seconds between checks of whether a command has exited.
+_NAME_THE_PATH = ("shell", "spawn", "upload", "download")  # Their errors may be about one of several paths.
 
 
 def _ipython() -> Any:
@@ -39,25 +42,32 @@ def _returns_payload(call: Callable[..., object]) -> Callable[..., None]:
             found = {"value": call(*arguments)}
         except OSError as error:
             found = {"errno": error.errno or errno.EIO}
+            if call.__name__ in _NAME_THE_PATH and isinstance(error.filename, str):
+                found["path"] = os.fsencode(error.filename).hex()
         page = {"source": "page", "start": 0, "data": {"text/plain": json.dumps(found)}}
         _ipython().payload_manager.write_payload(page)
 
     return answer
 
 
-def _open(path: str, flags: int) -> int:
-    """Open only a regular file, because a FIFO would block the cell until its timeout."""
-    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
-    mode = os.fstat(descriptor).st_mode
-    if not stat.S_ISREG(mode):
-        os.close(descriptor)
-        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, path)
-    return descriptor
+def _request() -> Any:
+    return _ipython().kernel.get_parent()
+
+
+def _given() -> tuple[dict[str, str], memoryview | None]:
+    """A command's variables and input. They are the request's buffers, and so stay out of the audit log."""
+    variables, data = [*_request().get("buffers", ()), None, None][:2]
+    return json.loads(bytes(variables)) if variables else {}, None if data is None else memoryview(data)
+
+
+def _stream() -> socket.socket:
+    with commands.listen(_request()["header"]["msg_id"]) as listener:
+        return commands.accept(listener)
 
 
 @_returns_payload
 def read_file(path: str, limit: int) -> str:
-    with open(path, "rb", opener=_open) as file:
+    with open(path, "rb", opener=transfer.open_regular) as file:
         if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
             raise OSError(errno.EFBIG, path)
     return base64.b64encode(data).decode()
@@ -66,10 +76,10 @@ def read_file(path: str, limit: int) -> str:
 @_returns_payload
 def write_file(path: str) -> None:
     """The contents are the request's buffer, which keeps them out of the audit log."""
-    (data,) = _ipython().kernel.get_parent()["buffers"]
+    (data,) = _request()["buffers"]
     if not os.path.lexists(folder := os.path.dirname(path)):
         os.makedirs(folder, exist_ok=True)
-    with open(path, "wb", opener=_open) as file:
+    with open(path, "wb", opener=transfer.open_regular) as file:
         file.write(data)
 
 
@@ -89,23 +99,50 @@ def list_files(path: str, limit: int) -> list[tuple[str, str, int]]:
 
 
 @_returns_payload
-def shell(command: str, folder: str) -> int:
+def upload(path: str) -> None:
+    with _stream() as connection:
+        transfer.receive(connection, path)
+
+
+@_returns_payload
+def download(path: str, folders: bool, limit: int) -> None:
+    with _stream() as connection:
+        transfer.send(connection, path, folders, limit)
+
+
+@_returns_payload
+def spawn(command: str | list[str], folder: str, id: str, max_output: int) -> dict[str, Any]:
+    return background.spawn(command, folder, id, max_output, *_given())
+
+
+@_returns_payload
+def shell(command: str | list[str], folder: str) -> int:
+    variables, data = _given()
     process = subprocess.Popen(
-        [shutil.which("bash") or "/bin/sh", "-c", command],
+        commands.argv(command),
         cwd=folder,
-        stdin=subprocess.DEVNULL,
+        env=commands.environment({"PWD": folder, **variables}),
+        stdin=subprocess.DEVNULL if data is None else subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         bufsize=0,
         start_new_session=True,  # So that `kill 0` does not reach the kernel.
     )
     try:
+        if data is not None:
+            threading.Thread(target=_feed, args=(process.stdin, data), daemon=True).start()
         _copy_output(process)
         return process.wait()
     except BaseException:
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         raise
+
+
+def _feed(pipe: Any, data: memoryview) -> None:
+    with suppress(BrokenPipeError), pipe:
+        while data:
+            data = data[pipe.write(data[:_PIPE]) :]
 
 
 def _copy_output(process: subprocess.Popen[bytes]) -> None:

@@ -64,7 +64,8 @@ class Relay:
         self._up = self._down = memoryview(b"")
         self._program_ended = self._program_told = False
         program.setblocking(False)
-        program.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if program.family != socket.AF_UNIX:
+            program.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         gate.setblocking(False)
         self._program_ready()
 

@@ -1,9 +1,10 @@
 """The Python API: a sandbox for a program, where the provisioner gives one to a notebook.
 
-A *call* is ``run``, ``shell`` or one of the file methods. Each is one cell, so it is timed, logged and can be
-undone like any other. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a thread of its own.
+A *call* is ``run``, ``shell``, ``spawn`` or one of the file methods. Each is one cell, so it is timed, logged
+and can be undone. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a thread of its own.
 
-- The host never opens a path that the caller or the guest names. The kernel does, behind the files gate.
+- The host never opens a path in the sandbox. The kernel does, behind the files gate. Only ``archive`` makes
+  host files with names that the guest chose, in a new folder.
 - Nothing here enforces a limit. The warden does, and what it must know reaches it by its control socket or
   the claim, never in a message that a notebook could also send.
 - Whatever the code does comes back as data. Exceptions are for what the caller asked wrongly.
@@ -11,9 +12,22 @@ undone like any other. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a
 
 from .asynchronous import AsyncSandbox
 from .blocking import Sandbox
-from .results import CellError, Change, FileInfo, Forward, HostRequest, Image, Port, Result, UndoResult
+from .processes import AsyncProcess, Process, ProcessOutput
+from .results import (
+    CellError,
+    Change,
+    FileInfo,
+    Forward,
+    HostRequest,
+    Image,
+    Port,
+    Result,
+    Transfer,
+    UndoResult,
+)
 
 __all__ = [
+    "AsyncProcess",
     "AsyncSandbox",
     "CellError",
     "Change",
@@ -22,7 +36,10 @@ __all__ = [
     "HostRequest",
     "Image",
     "Port",
+    "Process",
+    "ProcessOutput",
     "Result",
     "Sandbox",
+    "Transfer",
     "UndoResult",
 ]

@@ -3,20 +3,27 @@
 import asyncio
 import errno
 import inspect
+import io
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from ..errors import SandboxError
-from . import calls
+from . import arguments, calls, processes, transfers
+from .arguments import Command, Size, Variables
 from .asking import OnAsk
 from .channels import Cell
 from .kernel import Kernel
 from .outputs import Outputs, error_of
-from .results import CellError, Change, FileInfo, Forward, Output, Port, Result, UndoResult
+from .processes import AsyncProcess
+from .results import CellError, Change, FileInfo, Forward, Output, Port, Result, Transfer, UndoResult
 from .settings import checked
+from .streams import Streams
+from .transfers import Place
 
 PathName = str | os.PathLike[str]
 Duration = float | str | None
@@ -43,6 +50,10 @@ class AsyncSandbox:
             raise TypeError(f"on_ask must be a function, not {type(on_ask).__name__}.")
         self._kernel = Kernel(checked({"project": project, **settings}, "Sandbox"), on_ask)
         self._notes: list[str] = []
+
+    @cached_property
+    def _streams(self) -> Streams:
+        return Streams(self._kernel)
 
     @property
     def id(self) -> str:
@@ -92,15 +103,21 @@ class AsyncSandbox:
 
     async def shell(
         self,
-        command: str,
+        command: Command,
         *,
+        cwd: PathName | None = None,
+        env: Variables = None,
+        stdin: bytes | str | None = None,
         timeout: Duration = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Result:
-        """Run ``command`` with bash, or else sh, in the project. The result has its ``exit_code``."""
-        folder = self._inside("")
-        cell = Cell(calls.code("shell", _bounded(command), folder), history=False)
+        """Run a line with bash, or else sh, or a list as it is. The result has its ``exit_code``.
+
+        ``cwd`` starts at the project. ``env`` adds variables, and ``stdin`` is all of its input.
+        """
+        folder = self._inside("" if cwd is None else cwd, "cwd")
+        cell = _command_cell("shell", command, env, stdin, folder)
         result, answer = await self._call(cell, timeout, {"stdout": on_stdout, "stderr": on_stderr})
         if result.error:  # Its traceback would show our code, not the caller's.
             return replace(result, error=_bare(result.error.name, result.error.value))
@@ -108,6 +125,31 @@ class AsyncSandbox:
             return replace(result, exit_code=calls.exit_code(answer, folder))
         except (OSError, SandboxError) as error:
             return replace(result, error=_bare("OSError", str(error)))
+
+    async def spawn(
+        self,
+        command: Command,
+        *,
+        cwd: PathName | None = None,
+        env: Variables = None,
+        stdin: bytes | str | None = None,
+        max_output: Size = "1MiB",
+    ) -> AsyncProcess:
+        """Start ``command`` as ``shell`` would, and return at once. Its latest ``max_output`` is kept."""
+        if (kept := arguments.size(max_output, "max_output", 1)) > processes.MAX_KEPT:
+            raise ValueError(f"max_output can be up to {processes.MAX_KEPT >> 20} MiB. Send more to a file.")
+        folder = self._inside("" if cwd is None else cwd, "cwd")
+        cell = _command_cell("spawn", command, env, stdin, folder, os.urandom(4).hex(), kept)
+        state, _ = await self._answer(cell, "spawn", lambda answer: calls.value(answer, processes.State, ""))
+        return AsyncProcess(self._streams, state)
+
+    async def processes(self) -> list[AsyncProcess]:
+        """What any caller has spawned here, oldest first. Each reads from the start of what is kept."""
+        return await processes.listed(self._streams)
+
+    async def process(self, id: str) -> AsyncProcess:
+        """One of ``processes``, by its ``id``."""
+        return await processes.found(self._streams, id)
 
     async def interrupt(self) -> None:
         """Stop the call that is running, as a timeout would. Its error is ``KeyboardInterrupt``."""
@@ -169,26 +211,52 @@ class AsyncSandbox:
 
     # Files
 
-    async def read_file(self, path: PathName) -> bytes:
+    async def read_file(self, path: PathName, *, max_size: Size = "1GiB") -> bytes:
         """A file as the sandbox sees it. A relative path starts at the project. Raises ``OSError``."""
-        data: bytes = await self._file_call(calls.contents, "read_file", path, calls.MAX_FILE)
-        return data
+        limit = arguments.size(max_size, "max_size")
+        at_once = min(limit, calls.MAX_FILE)
+        try:
+            read = partial(calls.contents, max_size=at_once)
+            data: bytes = await self._file_call(read, "read_file", path, at_once)
+            return data
+        except OSError as error:
+            if error.errno != errno.EFBIG or limit == at_once:
+                raise
+        await self.download(path, whole := io.BytesIO(), max_size=limit)
+        return whole.getvalue()
 
     async def write_file(self, path: PathName, data: bytes | str) -> None:
         """Make or replace a file, and its folders, with the sandbox's rights. Text is written as UTF-8."""
-        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        data = arguments.data(data, "data")
         if len(data) > calls.MAX_FILE:
-            raise calls.failure(errno.EFBIG, os.fspath(path))
-        await self._file_call(calls.written, "write_file", path, buffers=(data,))
+            await self.upload(io.BytesIO(data), path)
+        else:
+            await self._file_call(calls.written, "write_file", path, buffers=(data,))
+
+    async def upload(self, source: Place, path: PathName, *, timeout: Duration = None) -> Transfer:
+        """Copy a file or a folder of the host's, or the rest of an open binary file, to ``path``."""
+        inside, call = self._inside(path), partial(self._transfer, "upload", timeout)
+        return await transfers.upload(self._streams, call, transfers.frames_of(source), inside)
+
+    async def download(
+        self, path: PathName, destination: Place, *, max_size: Size = "10GiB", timeout: Duration = None
+    ) -> Transfer:
+        """Copy a file or a folder to ``destination``, whole or not at all; or a file into an open one."""
+        inside, call = self._inside(path), partial(self._transfer, "download", timeout)
+        receiver = transfers.receiver_for(destination, arguments.size(max_size, "max_size"), os.fspath(path))
+        return await transfers.download(self._streams, call, receiver, inside)
+
+    async def _transfer(self, name: str, timeout: Duration, cell: Cell) -> int | None:
+        return (await self._answer(cell, name, lambda answer: calls.written(answer, ""), timeout))[1]
 
     async def list_files(self, path: PathName = ".") -> list[FileInfo]:
         """One folder's entries, by name."""
         entries: list[FileInfo] = await self._file_call(calls.listing, "list_files", path, calls.MAX_ENTRIES)
         return entries
 
-    def _inside(self, path: PathName) -> str:
+    def _inside(self, path: PathName, name: str = "path") -> str:
         self._kernel.check_open()
-        return str(Path(self._kernel.launch.claim.cwd, _bounded(os.fspath(path))))
+        return str(Path(self._kernel.launch.claim.cwd, _bounded(arguments.path(path, name))))
 
     async def _file_call(
         self,
@@ -199,18 +267,24 @@ class AsyncSandbox:
         buffers: tuple[bytes, ...] = (),
     ) -> Any:
         cell = Cell(calls.code(name, self._inside(path), *more), history=False, buffers=buffers)
-        result, answer = await self._call(cell, None, {})
+        return (await self._answer(cell, name, lambda answer: read(answer, os.fspath(path))))[0]
+
+    async def _answer(
+        self, cell: Cell, name: str, read: Callable[[str], Any], timeout: Duration = None
+    ) -> tuple[Any, int | None]:
+        """What ``read`` makes of the cell's answer, and the cell's number. Notes go to the next result."""
+        result, answer = await self._call(cell, timeout, {})
         notes = [line for line in result.stderr.splitlines(keepends=True) if line.startswith(_NOTE)]
         try:
             if result.error:
                 raise SandboxError(f"{name} failed. {result.error.name}: {result.error.value}")
-            value = read(answer, os.fspath(path))
+            value = read(answer)
         except (OSError, SandboxError) as error:
             for note in notes[:_MAX_NOTES]:
                 error.add_note(note.rstrip())
             raise
         self._notes = [*self._notes, *notes][:_MAX_NOTES]
-        return value
+        return value, result.cell
 
     # Changes
 
@@ -276,6 +350,16 @@ def _bounded(text: str) -> str:
     if len(text) > MAX_CODE:
         raise SandboxError(f"One call takes up to {MAX_CODE:,} characters. Put the data into a file.")
     return text
+
+
+def _command_cell(name: str, command: Command, env: Variables, stdin: object, *more: str | int) -> Cell:
+    """The variables and the input are buffers, which keeps them out of the audit log."""
+    line, variables = arguments.command(command), arguments.variables(env, "env")
+    _bounded("".join(line))
+    buffers = [json.dumps(variables).encode(), *([] if stdin is None else [arguments.data(stdin, "stdin")])]
+    if any(len(each) > calls.MAX_FILE for each in buffers):
+        raise ValueError(f"stdin and env can be up to {calls.MAX_FILE >> 20} MiB. Upload more as a file.")
+    return Cell(calls.code(name, line, *more), history=False, buffers=buffers)
 
 
 def _bare(name: str, value: str) -> CellError:

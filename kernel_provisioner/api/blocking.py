@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ..errors import SandboxError
+from .arguments import Command, Size, Variables
 from .asking import OnAsk, on_a_thread
 from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
 from .kernel import CLOSED
-from .results import Change, FileInfo, Forward, Port, Result, UndoResult
+from .processes import Process
+from .results import Change, FileInfo, Forward, Port, Result, Transfer, UndoResult
+from .transfers import Place
 
 T = TypeVar("T")
 
@@ -178,23 +181,65 @@ class Sandbox:
         return self._stream(call, on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
 
     def shell(
-        self, command: str, *, timeout: Duration = None, on_stdout: OnText = None, on_stderr: OnText = None
+        self,
+        command: Command,
+        *,
+        cwd: PathName | None = None,
+        env: Variables = None,
+        stdin: bytes | str | None = None,
+        timeout: Duration = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
     ) -> Result:
-        """Run ``command`` with bash, or else sh, in the project. The result has its ``exit_code``."""
-        call = partial(self._box.shell, command, timeout=timeout)
+        """Run a line with bash, or else sh, or a list as it is. The result has its ``exit_code``.
+
+        ``cwd`` starts at the project. ``env`` adds variables, and ``stdin`` is all of its input.
+        """
+        call = partial(self._box.shell, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout)
         return self._stream(call, on_stdout=on_stdout, on_stderr=on_stderr)
+
+    def spawn(
+        self,
+        command: Command,
+        *,
+        cwd: PathName | None = None,
+        env: Variables = None,
+        stdin: bytes | str | None = None,
+        max_output: Size = "1MiB",
+    ) -> Process:
+        """Start ``command`` as ``shell`` would, and return at once. Its latest ``max_output`` is kept."""
+        spawning = self._box.spawn(command, cwd=cwd, env=env, stdin=stdin, max_output=max_output)
+        return Process(self._wait(spawning), self._wait)
+
+    def processes(self) -> list[Process]:
+        """What any caller has spawned here, oldest first. Each reads from the start of what is kept."""
+        return [Process(each, self._wait) for each in self._wait(self._box.processes())]
+
+    def process(self, id: str) -> Process:
+        """One of ``processes``, by its ``id``."""
+        return Process(self._wait(self._box.process(id)), self._wait)
 
     def interrupt(self) -> None:
         """Stop the call that is running, as a timeout would. Its error is ``KeyboardInterrupt``."""
         self._wait(self._box.interrupt())
 
-    def read_file(self, path: PathName) -> bytes:
+    def read_file(self, path: PathName, *, max_size: Size = "1GiB") -> bytes:
         """A file as the sandbox sees it. A relative path starts at the project. Raises ``OSError``."""
-        return self._wait(self._box.read_file(path))
+        return self._wait(self._box.read_file(path, max_size=max_size))
 
     def write_file(self, path: PathName, data: bytes | str) -> None:
         """Make or replace a file, and its folders, with the sandbox's rights. Text is written as UTF-8."""
         self._wait(self._box.write_file(path, data))
+
+    def upload(self, source: Place, path: PathName, *, timeout: Duration = None) -> Transfer:
+        """Copy a file or a folder of the host's, or the rest of an open binary file, to ``path``."""
+        return self._wait(self._box.upload(source, path, timeout=timeout))
+
+    def download(
+        self, path: PathName, destination: Place, *, max_size: Size = "10GiB", timeout: Duration = None
+    ) -> Transfer:
+        """Copy a file or a folder to ``destination``, whole or not at all; or a file into an open one."""
+        return self._wait(self._box.download(path, destination, max_size=max_size, timeout=timeout))
 
     def list_files(self, path: PathName = ".") -> list[FileInfo]:
         """One folder's entries, by name."""

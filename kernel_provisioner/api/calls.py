@@ -15,11 +15,11 @@ from .results import FileInfo
 
 T = TypeVar("T")
 
-MAX_FILE = 64 << 20  # Bytes. In base64 they fit into one message.
+MAX_FILE = 64 << 20  # Bytes. In base64 they fit into one message. A larger file goes on a stream.
 MAX_ENTRIES = 100_000
 
 _TOO_MUCH = {
-    errno.EFBIG: f"The file is larger than {MAX_FILE >> 20} MiB, the most that one call carries",
+    errno.EFBIG: "The file is larger than max_size",
     errno.E2BIG: f"The command is too long, or the folder has over {MAX_ENTRIES:,} entries",
     errno.EINVAL: "Not a regular file",
 }
@@ -31,6 +31,9 @@ _Listing = Annotated[list[_Entry], msgspec.Meta(max_length=MAX_ENTRIES)]
 class _Answer(msgspec.Struct, Generic[T]):
     value: T | msgspec.UnsetType = msgspec.UNSET
     errno: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None
+    path: Annotated[str, msgspec.Meta(pattern=r"\A(?:[0-9a-f]{2}){0,8192}\Z")] = (
+        ""  # That the error is about.
+    )
 
 
 class BadAnswer(SandboxError):
@@ -40,45 +43,45 @@ class BadAnswer(SandboxError):
         )
 
 
-def code(name: str, *arguments: str | int) -> str:
+def code(name: str, *arguments: str | int | list[str]) -> str:
     """One line, which is what the audit log shows of the call."""
     return f"__import__('_sandbox_kernel.calls').calls.{name}({', '.join(map(ascii, arguments))})"
 
 
 def failure(number: int, path: str) -> OSError:
-    return OSError(number, _TOO_MUCH.get(number) or os.strerror(number), path)
+    return OSError(number, _TOO_MUCH.get(number) or os.strerror(number), *filter(None, [path]))
 
 
-def _value(answer: str, kind: Any, path: str) -> Any:
+def value(answer: str | bytes, kind: Any, path: str) -> Any:
     try:
         found = msgspec.json.decode(answer, type=_Answer[kind])
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise BadAnswer from None
     if found.errno:
-        raise failure(found.errno, path)
+        raise failure(found.errno, os.fsdecode(bytes.fromhex(found.path)) or path)
     if found.value is msgspec.UNSET:
         raise BadAnswer
     return found.value
 
 
-def contents(answer: str, path: str) -> bytes:
-    data: bytes = _value(answer, bytes, path)
-    if len(data) > MAX_FILE:
+def contents(answer: str, path: str, max_size: int = MAX_FILE) -> bytes:
+    data: bytes = value(answer, bytes, path)
+    if len(data) > max_size:
         raise BadAnswer
     return data
 
 
 def written(answer: str, path: str) -> None:
-    _value(answer, None, path)
+    value(answer, None, path)
 
 
 def exit_code(answer: str, folder: str) -> int:
-    return int(_value(answer, Annotated[int, msgspec.Meta(ge=-255, le=255)], folder))
+    return int(value(answer, Annotated[int, msgspec.Meta(ge=-255, le=255)], folder))
 
 
 def listing(answer: str, path: str) -> list[FileInfo]:
     """No name in it leads out of its folder, should the caller join it to one of the host's."""
-    entries = [(bytes.fromhex(name), kind, size) for name, kind, size in _value(answer, _Listing, path)]
+    entries = [(bytes.fromhex(name), kind, size) for name, kind, size in value(answer, _Listing, path)]
     if any(name in (b".", b"..") or b"/" in name or b"\0" in name for name, _, _ in entries):
         raise BadAnswer
     return [FileInfo(os.fsdecode(name), kind, size) for name, kind, size in sorted(entries)]

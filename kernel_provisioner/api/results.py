@@ -65,6 +65,16 @@ class FileInfo:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What one ``upload`` or ``download`` moved."""
+
+    files: int
+    size: int  # Bytes in those files.
+    skipped: list[str]  # Sockets and the like, and in a download each link that would lead out of the folder.
+    cell: int | None
+
+
+@dataclass(frozen=True)
 class Change:
     """One name in the project that differs."""
 

@@ -1,15 +1,18 @@
 """The calling side of wardens' control sockets."""
 
+import asyncio
 import logging
+import socket
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ..errors import Code, SandboxError
-from ..protocol.base import R, Request
-from ..protocol.control import GetStatus, Status
+from ..protocol.base import Failed, R, Request
+from ..protocol.control import GetStatus, OpenStream, Status
 from . import sockets
+from .framing import MAX_MESSAGE, decode, encode, take_frame
 from .link import Link
 
 TIMEOUT = 15.0
@@ -34,6 +37,26 @@ async def ask(address: Path, request: Request[R]) -> R:
     with closing(_connect(address)) as link:
         link.watch(lambda _: None, lambda _: None)
         return await link.ask(request, TIMEOUT)
+
+
+async def open_stream(address: Path, request: OpenStream) -> socket.socket:
+    """The guest's bytes follow the reply, so this reads no further than the reply's end."""
+    loop, connection, received = asyncio.get_running_loop(), _connect(address).socket, bytearray()
+    with ExitStack() as failing:
+        failing.enter_context(connection).setblocking(False)
+        try:
+            await loop.sock_sendall(connection, encode(request)[0])
+            while (fields := take_frame(received, MAX_MESSAGE)) is None:
+                wanted = 4 if len(received) < 4 else 4 + int.from_bytes(received[:4])
+                if not (more := await loop.sock_recv(connection, wanted - len(received))):
+                    raise ConnectionResetError
+                received += more
+        except OSError as error:
+            raise SandboxError("The kernel's warden has ended.", code=Code.GONE) from error
+        if fields.get("event") != "done" and isinstance(failed := decode(fields, Failed, []), Failed):
+            raise SandboxError(failed.text, code=failed.code)
+        failing.pop_all()
+    return connection
 
 
 def statuses(

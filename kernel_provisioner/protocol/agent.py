@@ -115,7 +115,7 @@ class ListListening(Request[ListeningPorts], frozen=True):
 class ConnectPort(Request[Done], frozen=True):
     """Connect to a server in the guest, and dial the host with this ticket. See ``gates.ports.guest``."""
 
-    port: int
+    port: int | str  # A name stands for the socket of one of the API's calls.
     ticket: str
 
 

@@ -142,6 +142,13 @@ class ListPorts(Request[PortList], frozen=True):
     pass
 
 
+class OpenStream(Request[Done], frozen=True):
+    """After the reply, the connection leads to the guest's socket of that name."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]{1,64}\Z")]
+    logged: Annotated[str, msgspec.Meta(max_length=200)] = ""  # What it does, unless a cell's record says so.
+
+
 class Question(msgspec.Struct, frozen=True):
     """Whether the held connections to one unlisted host and port may go on."""
 
@@ -194,6 +201,7 @@ ToControlSocket = (
     | ForwardPort
     | UnforwardPort
     | ListPorts
+    | OpenStream
     | WatchQuestions
     | AnswerQuestion
     | LogUndo

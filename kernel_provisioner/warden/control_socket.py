@@ -22,6 +22,12 @@ _STAY = 20.0  # Seconds that a caller has to send its request, and again to read
 _log = logging.getLogger(__name__)
 
 
+class TakeOver(Done, frozen=True):
+    """In place of a reply: ``serve`` gets the connection, and replies itself."""
+
+    serve: Callable[[socket.socket], None]
+
+
 class ControlSocket:
     def __init__(self, path: Path, answer: Callable[[ToControlSocket], Awaitable[Done]]) -> None:
         self._path = path
@@ -56,5 +62,7 @@ class ControlSocket:
                 reply: Done | Failed = await self._answer(request)
             except SandboxError as error:
                 reply = Failed.of(error)
+            if isinstance(reply, TakeOver):
+                return reply.serve(connection.dup())
             async with asyncio.timeout(_STAY):
                 await asyncio.get_running_loop().sock_sendall(connection, encode(reply)[0])

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from functools import partial
 from typing import assert_never
 
 import msgspec
@@ -16,6 +17,7 @@ from ..protocol.base import Done
 from ..protocol.gates import AllowedHosts, ChangeRule, MeasureDisk
 from ..system.logs import ignoring
 from .context import Context
+from .control_socket import TakeOver
 from .lifecycle import Ending, State, Stopped
 from .limits import boot_time
 from .sandbox import Sandbox
@@ -78,6 +80,11 @@ class Operations:
                 context.ports.unforward(port)
             case control.ListPorts():
                 return await context.ports.listing()
+            case control.OpenStream(name, logged):
+                context.ports.calls.check_room()
+                if logged:
+                    record("process", detail=logged)
+                return TakeOver(partial(context.ports.calls.join, name))
             case control.WatchQuestions():
                 return await context.questions.watch(request)
             case control.AnswerQuestion():

@@ -12,6 +12,7 @@ from ..gates.ports import Forward, GuestStreams
 from ..policy import PolicyError, check_ceiling, remedy
 from ..protocol import agent, control
 from ..system.logs import ignoring
+from .call_streams import CallStreams
 
 if TYPE_CHECKING:
     from .context import Context
@@ -38,6 +39,7 @@ class Ports:
             lambda port, ticket: sandbox.agent.request(agent.ConnectPort(port, ticket)),
             sandbox.patience / 2,
         )
+        self.calls = CallStreams(self._streams)
         self._open: dict[int, Forward] = {}
         self._known: set[int] = set()  # The ports that need no note.
         self._notes_left = _MAX_NOTES
@@ -86,6 +88,7 @@ class Ports:
         ]
         for port in list(self._open):
             self.unforward(port, closing=True)
+        self.calls.cut()
         self._streams.close()
         if self._watcher:
             self._watcher.cancel()

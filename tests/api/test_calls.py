@@ -161,9 +161,8 @@ def test_file_errors_are_those_of_open(box, monkeypatch):
         box.list_files("six")
     with pytest.raises(OSError, match="Not a regular file"):
         box.read_file("/dev/zero")
-    monkeypatch.setattr(calls, "MAX_FILE", 5)
     monkeypatch.setattr(calls, "MAX_ENTRIES", 1)
-    for too_much in (lambda: box.read_file("six"), lambda: box.write_file("six", "123456"), box.list_files):
+    for too_much in (lambda: box.read_file("six", max_size=5), box.list_files):
         with pytest.raises(OSError) as caught:
             too_much()
         assert caught.value.errno in (errno.EFBIG, errno.E2BIG)

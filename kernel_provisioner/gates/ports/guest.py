@@ -24,7 +24,9 @@ _log = logging.getLogger(__name__)
 class GuestStreams:
     """``ask(port, ticket)`` passes a request on to the agent. The guest has ``patience`` seconds to dial."""
 
-    def __init__(self, listener: socket.socket, ask: Callable[[int, str], object], patience: float) -> None:
+    def __init__(
+        self, listener: socket.socket, ask: Callable[[int | str, str], object], patience: float
+    ) -> None:
         self._socket, self._ask, self._patience = listener, ask, patience
         self._listener: Listener | None = None
         self._waiting: dict[bytes, asyncio.Future[SocketStream]] = {}
@@ -34,7 +36,7 @@ class GuestStreams:
             self._listener.close()
 
     @asynccontextmanager
-    async def open(self, port: int) -> AsyncIterator[Stream]:
+    async def open(self, port: int | str) -> AsyncIterator[Stream]:
         """Raises ConnectionRefusedError if nothing listens, and TimeoutError if the guest does not answer."""
         self._listener = self._listener or Listener([self._socket], self._take, _MAX_UNNAMED)
         ticket = secrets.token_hex(_TICKET // 2)
