@@ -23,7 +23,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import background, commands, transfer
+from . import background, commands, foreground, transfer
 
 _BLOCK = 1 << 16
 _PIPE = 1 << 20  # The most that a pipe holds, and so the most that a command can have left in one.
@@ -113,6 +113,11 @@ def download(path: str, folders: bool, limit: int) -> None:
 @_returns_payload
 def spawn(command: str | list[str], folder: str, id: str, max_output: int) -> dict[str, Any]:
     return background.spawn(command, folder, id, max_output, *_given())
+
+
+@_returns_payload
+def run(argv: list[str], layout: list[str], size: list[int]) -> dict[str, Any]:
+    return foreground.run(_request()["header"]["msg_id"], argv, layout, size, _given()[0])
 
 
 @_returns_payload

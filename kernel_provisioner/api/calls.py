@@ -43,7 +43,7 @@ class BadAnswer(SandboxError):
         )
 
 
-def code(name: str, *arguments: str | int | list[str]) -> str:
+def code(name: str, *arguments: str | int | list[str] | list[int]) -> str:
     """One line, which is what the audit log shows of the call."""
     return f"__import__('_sandbox_kernel.calls').calls.{name}({', '.join(map(ascii, arguments))})"
 

@@ -11,15 +11,17 @@ from ..policy import PolicyError, places, show_duration, values
 from ..policy.layers import check_layer
 from ..protocol.launch import Claim, Order
 
+START_IN = "start in"  # Among the settings, the folder that `jupyter sandbox run` was started in.
 _NO_GAP = 0.001  # The shortest that can be written.
 
 
 def checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The settings that were given, with their paths made absolute from the working directory."""
     given = {name: value for name, value in settings.items() if value is not None}
-    python = given.pop("python", None)
+    python, start = given.pop("python", None), given.pop(START_IN, None)
     parsed = check_layer(given, where, Path.cwd(), places.home_of(os.environ))
-    paths = {name: parsed[name] for name in ("project", "mounts", "image") if name in parsed}
+    paths: dict[str, Any] = {name: parsed[name] for name in ("project", "mounts", "image") if name in parsed}
+    paths |= {START_IN: start} if start else {}
     return given | paths | ({"python": os.path.abspath(python)} if python else {})
 
 
@@ -34,6 +36,7 @@ class Launch:
         # A caller may itself be a notebook's kernel, and this sandbox is not that notebook's.
         environ = {name: value for name, value in os.environ.items() if name != "JPY_SESSION_NAME"}
         own = {**settings, "project": str(folder)}
+        folder = Path(own.pop(START_IN, folder))
         # Asking for everything leaves what the project's files and the administrator hold the caller to.
         everything = {name: value for name, value in own.items() if name != "python"}
         everything |= {"cell_timeout": "off", "task_gap": _NO_GAP, "memory": "off"}

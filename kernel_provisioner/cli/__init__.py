@@ -34,6 +34,7 @@ _COMMANDS = {
     "notebooks": "notebooks",
     "serve": "serve",
     "mcp": "mcp",
+    "run": "run",
 }
 
 
