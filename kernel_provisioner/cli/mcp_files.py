@@ -15,6 +15,7 @@ from .mcp_session import DESTROYS, READS, Session
 from .text import inert
 
 _Path = Annotated[str, Field(description="Absolute, or relative to the project.")]
+_MAX_FILE = 64 << 20  # Bytes. A file is held whole, in a process that no limit of the sandbox covers.
 _MARKS = {"folder": "/", "link": " (a link)", "special": " (a special file)"}
 _ENTRY_OVERHEAD = 50  # Characters that an entry takes in the structured result, besides its name.
 
@@ -77,7 +78,11 @@ def replaced(data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[by
             "old_text is in the file more than once, and the file is unchanged. "
             "Include more of the lines around it, or set replace_all."
         )
-    return data.replace(old, new), data.count(old)
+    if len(data) + (count := data.count(old)) * (len(new) - len(old)) > _MAX_FILE:
+        raise ValueError(
+            f"The file would grow past {_MAX_FILE >> 20} MiB, so it is unchanged. Use run_python."
+        )
+    return data.replace(old, new), count
 
 
 def of_listing(entries: list[FileInfo], offset: int) -> CallToolResult:
@@ -107,7 +112,7 @@ def add_tools(server: MCPServer[Any], session: Session) -> None:
         """Read a text file, or look at a PNG, JPEG, GIF or WebP image. A long file comes in parts."""
 
         async def work(box: AsyncSandbox) -> CallToolResult:
-            return of_file(await box.read_file(path), offset, limit)
+            return of_file(await box.read_file(path, max_size=_MAX_FILE), offset, limit)
 
         return await session.answer(context, work)
 
@@ -136,7 +141,7 @@ def add_tools(server: MCPServer[Any], session: Session) -> None:
         """Replace a piece of text in a file."""
 
         async def work(box: AsyncSandbox) -> CallToolResult:
-            before = await box.read_file(path)
+            before = await box.read_file(path, max_size=_MAX_FILE)
             after, count = replaced(before, old_text.encode(), new_text.encode(), replace_all)
             await box.write_file(path, after)
             return content.of_text(f"Edited {path}. Replacements: {count}.", Edited(path, count))

@@ -13,7 +13,7 @@ from pydantic import Field
 from ..api import AsyncSandbox
 from ..errors import SandboxError
 from . import mcp_content as content
-from . import mcp_files
+from . import mcp_files, mcp_processes
 from .mcp_session import DESTROYS, READS, RUNS_CODE, Session
 
 _INSTRUCTIONS = """\
@@ -83,6 +83,7 @@ def _server(session: Session, project: str | None) -> MCPServer[Any]:
         return await session.answer(context, work)
 
     mcp_files.add_tools(server, session)
+    mcp_processes.add_tools(server, session)
     return server
 
 

@@ -50,6 +50,9 @@ async def use_files(session, project, outside):
     assert part == f"{1:099}\n[sandbox] Lines 2 to 2 of 450. Go on with offset=3."
     assert "only 450 lines" in await refusal(session, "read_file", path="long", offset=451)
 
+    swelling = {"old_text": "0", "new_text": "0" * 2000, "replace_all": True}
+    assert "64 MiB" in await refusal(session, "edit_file", path="long", **swelling)
+
     (project / "picture").write_bytes(PNG)
     assert (await session.call_tool("read_file", {"path": "picture"})).content[1].mime_type == "image/png"
     (project / "src/\udcff").write_bytes(bytes(3))
@@ -71,6 +74,23 @@ async def use_files(session, project, outside):
     assert "[sandbox]" in await refusal(session, "write_file", path=".mcp.json", text="{}")
     assert not (project / ".mcp.json").exists()
     await refusal(session, "read_file", path="a\0b")
+
+
+async def use_processes(session, project):
+    server = (await fields(session, "start_process", command="sleep 600"))["id"]
+    command = "echo one; touch up; until [ -e on ]; do sleep 0.1; done; echo two >&2; exit 3"
+    job = await fields(session, "start_process", command=command)
+    await asyncio.to_thread(eventually, (project / "up").exists)
+    more = await fields(session, "read_process", id=job["id"])
+    assert (job["output"] + more["output"], more["exit_code"]) == ("one\n", None)
+    (project / "on").touch()
+    ended = f"Process {job['id']} has ended with exit code 3.\ntwo"
+    assert await call(session, "read_process", id=job["id"], wait=30) == (ended, False)
+    listed = (await fields(session, "list_processes"))["processes"]
+    assert [(each["id"], each["exit_code"]) for each in listed] == [(server, None), (job["id"], 3)]
+    assert (await fields(session, "stop_process", id=server))["exit_code"] == -9
+    assert "no process" in await refusal(session, "read_process", id="unknown")
+    assert "wait" in await refusal(session, "read_process", id=server, wait=3600)
 
 
 async def cancel_a_call(session, project):
@@ -108,7 +128,7 @@ async def watch_progress(session, project):
     assert failed["cell"] == result.structured_content["cell"] + 1
 
 
-def test_files_a_cancelled_call_and_progress(project, sandbox_home):
+def test_files_processes_a_cancelled_call_and_progress(project, sandbox_home):
     outside = sandbox_home.parent / "home/private"
     outside.write_text("private")
     (project / "link").symlink_to(outside)
@@ -119,12 +139,13 @@ def test_files_a_cancelled_call_and_progress(project, sandbox_home):
             tools = (await session.list_tools()).tools
             assert all(tool.title and tool.output_schema for tool in tools)
             assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
-                *("read_file", "list_files", "show_changes"),
+                *("read_file", "list_files", "show_changes", "read_process", "list_processes"),
             }
             assert {tool.name for tool in tools if tool.annotations.open_world_hint} == {
-                *("run_python", "run_shell"),
+                *("run_python", "run_shell", "start_process"),
             }
             await use_files(session, project, outside)
+            await use_processes(session, project)
             await cancel_a_call(session, project)
             await watch_progress(session, project)
 
