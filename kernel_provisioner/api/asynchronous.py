@@ -17,6 +17,7 @@ from . import arguments, calls, processes, transfers
 from .arguments import Command, Size, Variables
 from .asking import OnAsk
 from .channels import Cell
+from .history import Paths
 from .kernel import Kernel
 from .outputs import Outputs, error_of
 from .processes import AsyncProcess
@@ -302,6 +303,21 @@ class AsyncSandbox:
         """Take back the last undo."""
         self._kernel.check_started()
         return await asyncio.to_thread(self._kernel.history.undo, 1, True, force)
+
+    async def patch(self, paths: Paths = None) -> str:
+        """What ``diff`` lists, or the part at ``paths``, as text for ``git apply``."""
+        self._kernel.check_started()
+        return await asyncio.to_thread(self._kernel.history.patch, paths)
+
+    async def apply(self, paths: Paths = None, *, force: bool = False) -> UndoResult:
+        """Put the staged changes, or those at ``paths``, into the project. ``undo`` takes that back."""
+        self._kernel.check_started()
+        return await asyncio.to_thread(self._kernel.history.apply, paths, force)
+
+    async def discard(self) -> UndoResult:
+        """Drop all staged changes for good."""
+        self._kernel.check_started()
+        return await asyncio.to_thread(self._kernel.history.discard)
 
     # Ports
 

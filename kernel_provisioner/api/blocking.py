@@ -15,6 +15,7 @@ from ..errors import SandboxError
 from .arguments import Command, Size, Variables
 from .asking import OnAsk, on_a_thread
 from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
+from .history import Paths
 from .kernel import CLOSED
 from .processes import Process
 from .results import Change, FileInfo, Forward, Port, Result, Transfer, UndoResult
@@ -245,7 +246,7 @@ class Sandbox:
         """One folder's entries, by name."""
         return self._wait(self._box.list_files(path))
 
-    # These three need no loop, and so go on working once the sandbox is closed.
+    # These six need no loop, and so go on working once the sandbox is closed.
 
     def diff(self, cell: int = 1, *, only: bool = False) -> list[Change]:
         """How the project differs from before ``cell``. With ``only``, what that one cell did."""
@@ -258,6 +259,18 @@ class Sandbox:
     def redo(self, *, force: bool = False) -> UndoResult:
         """Take back the last undo."""
         return self._box._kernel.history.undo(1, True, force)
+
+    def patch(self, paths: Paths = None) -> str:
+        """What ``diff`` lists, or the part at ``paths``, as text for ``git apply``."""
+        return self._box._kernel.history.patch(paths)
+
+    def apply(self, paths: Paths = None, *, force: bool = False) -> UndoResult:
+        """Put the staged changes, or those at ``paths``, into the project. ``undo`` takes that back."""
+        return self._box._kernel.history.apply(paths, force)
+
+    def discard(self) -> UndoResult:
+        """Drop all staged changes for good."""
+        return self._box._kernel.history.discard()
 
     def forward(self, port: int) -> Forward:
         """Open a port that ``ports`` covers, for HTTP and WebSockets. A restart closes it."""

@@ -1,18 +1,23 @@
 """What a sandbox leaves on the host: its audit records and its changes. Each function here blocks."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import undo
 from ..audit import Filter, LogReader, Record, log_path
-from ..control.changes import diff_text, store_of, take_back
+from ..control import staging
+from ..control.changes import changes_of, diff_text, patch_of, take_back
 from ..errors import SandboxError
+from . import arguments
 from .results import CellError, Change, UndoResult
 
 MAX_EVENTS = 10_000  # Records in one result,
 MAX_EVENT_TEXT = 16 << 20  # or fewer, once they have this many characters.
 MAX_DIFF_TEXT = 8 << 20  # Characters in all the diffs of one answer.
+
+Paths = arguments.PathName | Iterable[arguments.PathName] | None
 
 _ENDINGS = {"lifetime": "SandboxExpired", "memory": "SandboxOutOfMemory"}
 
@@ -77,12 +82,12 @@ class History:
 
     def diff(self, cell: int, only: bool) -> list[Change]:
         _check(cell)
-        store, room, changes = store_of(self._state, self._id), MAX_DIFF_TEXT, []
-        for each in undo.changes(store, cell, only):
+        (found, gaps), room, changes = changes_of(self._state, self._id, cell, only), MAX_DIFF_TEXT, []
+        for each in found:
             text = diff_text(each) if room > 0 else "(too many changes to show)\n"
             room -= len(text)
             changes.append(_change(each, text))
-        for gap in undo.gaps(store, cell, only):
+        for gap in gaps:
             warnings.warn(gap, RuntimeWarning, stacklevel=3)
         return changes
 
@@ -90,7 +95,35 @@ class History:
         _check(cell)
         unlogged: list[str] = []
         done = take_back(self._state, self._id, cell, redo=redo, force=force, warn=unlogged.append)
-        return UndoResult([*map(_change, done.restored)], [*map(_change, done.left)], done.gaps + unlogged)
+        return _result(done, unlogged)
+
+    def patch(self, paths: Paths) -> str:
+        lacking: list[str] = []
+        patch = patch_of(self._state, self._id, paths=_paths(paths), warn=lacking.append)
+        for text in lacking:
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return patch
+
+    def apply(self, paths: Paths, force: bool) -> UndoResult:
+        unlogged: list[str] = []
+        done = staging.apply(self._state, self._id, _paths(paths), force=force, warn=unlogged.append)
+        return _result(done, unlogged)
+
+    def discard(self) -> UndoResult:
+        unlogged: list[str] = []
+        return _result(staging.discard(self._state, self._id, warn=unlogged.append), unlogged)
+
+
+def _paths(paths: Paths) -> list[str] | None:
+    if paths is None:
+        return None
+    if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
+        return [arguments.path(paths, "paths")]
+    return [arguments.path(each, "Each of paths") for each in paths]
+
+
+def _result(done: undo.Result, unlogged: list[str]) -> UndoResult:
+    return UndoResult([*map(_change, done.restored)], [*map(_change, done.left)], done.gaps + unlogged)
 
 
 def _check(cell: object) -> None:

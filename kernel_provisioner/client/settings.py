@@ -7,6 +7,7 @@ from tempfile import gettempdir
 from typing import Any
 
 from .. import policy
+from ..policy import layers as policy_layers
 from ..policy import places
 from ..policy.admin import AdminSettings
 from ..policy.layers import read_admin
@@ -21,6 +22,10 @@ def _from_service() -> AdminSettings | None:
 def resolve(folder: Path, **layers: Mapping[str, Any]) -> policy.Resolved:
     """Takes the keywords of ``policy.resolve``."""
     return policy.resolve(folder, admin_file=places.ADMIN_FILE, from_service=_from_service(), **layers)
+
+
+def restrictions(project: Path) -> dict[str, tuple[str, ...]]:
+    return policy_layers.restrictions(project, places.ADMIN_FILE, _from_service())
 
 
 def add_allowed_host(rule: str) -> Path:

@@ -1,7 +1,7 @@
 """The five layers, put together into the policy in force for one folder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -71,6 +71,7 @@ def resolve(
         }
     )
     spellings = draft.resolve_mounts()
+    was_staged = draft.values["project_mode"] == "staged"
     root = locate(folder, draft.values["project"], home)
     draft.carry_patterns(enclosing_projects(root, home), root)
     above = {place for start in (folder, root) for place in (start, *start.parents)}
@@ -81,12 +82,32 @@ def resolve(
     if "image" in ceilings:
         images.check_allowed(draft.values["image"], ceilings["image"], str(admin_file))
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
+    if was_staged and draft.values["project_mode"] != "staged":
+        notes += draft.close_mounts()
     if draft.values["project_mode"] != "none":
         bounds.check_project(ceilings, root)
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})
     as_json = {name: jsonable(each) for name, each in ceilings.items()}
     remedies = Remedies(_places(draft.origins, user_file, home), as_json, str(admin_file))
     return Resolved(policy, draft.origins, as_json, notes, spellings, remedies)
+
+
+def restrictions(
+    root: Path, admin_file: Path, from_service: AdminSettings | None
+) -> dict[str, tuple[str, ...]]:
+    """What the files of settings now ask to protect and to hide in a project, whatever its kernel had."""
+    home, user_file = places.home_of(os.environ), places.user_file(os.environ)
+    defaults, ceilings = read_admin(admin_file, home, from_service)
+    user = _layer(read_table(user_file, trusted=True) or {}, str(user_file), user_file.parent, home)
+    draft = _Draft({})
+    for name in _PATTERNS:
+        draft.values[name] = tuple(
+            each for layer in (defaults, user, ceilings) for each in layer.get(name, ())
+        )
+    draft.carry_patterns(enclosing_projects(root, home), root)
+    for place in (*reversed(root.parents), root):
+        draft.tighten(place / places.PROJECT_FILE, root, _PATTERNS)
+    return {name: draft.values[name] for name in _PATTERNS}
 
 
 def _places(origins: Mapping[str, Origin], user_file: Path, home: Path) -> dict[str, str]:
@@ -202,6 +223,15 @@ class _Draft:
         self.values["mounts"] = tuple(dict.fromkeys(moved))
         return {os.path.normpath(path): to for path, to in real.items() if os.path.normpath(path) != to}
 
+    def close_mounts(self) -> tuple[str, ...]:
+        """A tighter ``project_mode`` must not make the mounts that were to be staged writable at once."""
+        asked = [mounts.Mount.read(each) for each in self.values["mounts"]]
+        if not any(each.writable for each in asked):
+            return ()
+        closed = dict.fromkeys(str(mounts.Mount(each.path)) for each in asked)
+        self._set("mounts", tuple(closed), origin := self.origins["project_mode"])
+        return (f"mounts: all are read-only, because {origin} does not let changes be staged.",)
+
     def carry_patterns(self, outer_projects: list[Path], root: Path) -> None:
         """Keep the user's own paths covered, though written for a project that encloses this one."""
         for name in _PATTERNS:
@@ -215,8 +245,10 @@ class _Draft:
                         carried += patterns.rebase(pattern, outer, root)
             self.values[name] = bounds.added((), carried)
 
-    def tighten(self, path: Path, root: Path) -> None:
+    def tighten(self, path: Path, root: Path, only: Container[str] = SETTINGS) -> None:
         for name, wanted in parse_settings(read_table(path, trusted=False) or {}, str(path)).items():
+            if name not in only:
+                continue
             value = bounds.tightened(name, wanted, self.values[name], str(path))
             if name in _PATTERNS:
                 moved = [each for pattern in wanted for each in patterns.rebase(pattern, path.parent, root)]

@@ -257,11 +257,11 @@ SETTINGS: dict[str, Setting] = {
         lambda path: _show_list(path or "found"),
     ),
     "project_mode": Setting(
-        "How the project is shared: rw, ro or none.",
-        lambda value: values.choice(value, ("rw", "ro", "none"), _PROJECT_MODES),
+        "How the project is shared: rw, staged, ro or none.",
+        lambda value: values.choice(value, ("rw", "staged", "ro", "none"), _PROJECT_MODES),
         order=Order.RANKED,
         in_project=True,
-        ranks={"rw": 0, "ro": 1, "none": 2},
+        ranks={"rw": 0, "staged": 1, "ro": 2, "none": 3},
     ),
     "mounts": Setting(
         "Further folders to share: read-only, or writable with :rw after the name.",

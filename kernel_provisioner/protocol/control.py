@@ -19,6 +19,7 @@ ON_A_HUB = (
 )
 
 Choice = Literal["once", "kernel", "always", "deny"]
+FileAction = Literal["undo", "apply", "discard"]
 TimeLimit = Literal["cell_timeout", "task_timeout", "lifetime"]
 _RequestId = Annotated[str, msgspec.Meta(max_length=200)]
 _Number = int | float
@@ -183,10 +184,11 @@ class AnswerQuestion(Request[Answered], frozen=True):
 
 
 class LogUndo(Request[Done], frozen=True, tag="undone"):
-    """Record an undo in the kernel's audit log. The service takes this too, for a kernel that has ended."""
+    """Record this action in the audit log. The service takes this too, for a kernel that has ended."""
 
     id: str
     detail: str
+    action: FileAction = "undo"
 
 
 ToControlSocket = (

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from .. import undo
 from ..client.state import state_home
-from ..control.changes import diff_text, store_of, take_back
+from ..control.changes import changes_of, diff_text, take_back
 from .logs import reader_for
 from .route import ID, Answer, Count, Ordinal, Refusal, Route, Routes, in_thread
 
@@ -28,8 +28,7 @@ class Changes(Route):
     @staticmethod
     def _page(kernel_id: str, query: Query) -> Answer:
         reader_for(kernel_id)
-        store = store_of(state_home(), kernel_id)
-        changes = undo.changes(store, query.cell, query.only)
+        changes, gaps = changes_of(state_home(), kernel_id, query.cell, query.only)
         page, text = [], 0
         for change in changes[query.offset : query.offset + _PAGE]:
             diff = diff_text(change)
@@ -40,7 +39,7 @@ class Changes(Route):
             "changes": page,
             "total": len(changes),
             "by_later_cells": sum(max(each.cells, default=0) > query.cell for each in changes),
-            "gaps": undo.gaps(store, query.cell, query.only)[:_PAGE],
+            "gaps": gaps[:_PAGE],
         }
 
 

@@ -66,7 +66,8 @@ class ServiceAdmission:
             for kernel_id in expired:
                 mark_of(audit.log_path(self._state, kernel_id)).unlink(missing_ok=True)
                 addresses.carried(self._state, kernel_id).unlink(missing_ok=True)
-            self._workers.run(Remove([str(self._state / "undo" / kernel_id) for kernel_id in expired]))
+            kinds = "undo", "staged"
+            self._workers.run(Remove([str(self._state / kind / each) for each in expired for kind in kinds]))
         return [
             *removed,
             *self._workers.run(DropUnused(images)).lines,

@@ -126,13 +126,13 @@ class _Clients:
                 return service.ServiceSettings(self._admission.reload().written)
             case service.OpenStateFolder():
                 return service.StateFolder([os.open(self._state, os.O_PATH | os.O_DIRECTORY)])
-            case LogUndo(kernel_id, detail):
+            case LogUndo(kernel_id, detail, action):
                 path = audit.log_path(self._state, kernel_id)
                 if not path.exists() or is_live(path):
                     raise SandboxError("That kernel's log is missing, or still has its warden.")
                 most = self._admission.reload().ceilings(self._state)["audit_max_size"]
                 with closing(audit.AuditLog.open(self._state, kernel_id, max_size=most)) as log:
-                    log.append("policy", {"action": "undo", "detail": detail[:1000]}, cell=None)
+                    log.append("policy", {"action": action, "detail": detail[:1000]}, cell=None)
                 self._admission.log_written(kernel_id)
                 return Done()
         assert_never(request)

@@ -7,6 +7,7 @@ from .. import audit
 from ..backends import cgroups
 from ..errors import SandboxError
 from ..ipc import addresses
+from ..staged import Layer
 from ..system import locks
 from ..system.logs import ignoring
 from ..system.paths import remove_tree
@@ -42,9 +43,10 @@ def collect(state: Path) -> list[str]:
 
 
 def expire(state: Path, retention: float | None) -> list[str]:
-    """Drop the audit logs that are past their retention, and their undo data. Returns their ids."""
+    """Drop the audit logs past their retention, with undo data and staged changes. Returns their ids."""
     ids = [] if retention is None else audit.expire(state, retention)
     for kernel_id in ids:
         remove_tree(state / "undo" / kernel_id)
+        Layer(state, kernel_id).remove()
         addresses.carried(state, kernel_id).unlink(missing_ok=True)
     return ids

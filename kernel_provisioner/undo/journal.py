@@ -42,6 +42,7 @@ from typing import Any
 
 from ..errors import SandboxError
 from ..system import locks
+from .forks import Forks
 from .tree import Inode, State
 
 VERSION = 2
@@ -111,6 +112,7 @@ class Journal:
     def __init__(self, store: Path) -> None:
         self._store = store
         self._fd = os.open(store / "journal", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        self.forks = Forks(store)
         self.size = 0
         self.kept = 0  # bytes of originals
         self.elsewhere = 0  # bytes in the kernel's other stores, which count towards the same limit

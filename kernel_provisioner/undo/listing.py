@@ -1,19 +1,33 @@
 """Changes as users see them: a list, and a bounded text diff of each."""
 
 import stat
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .comparison import Difference
-from .contents import Contents, is_current, reading
+from .contents import is_current, reading
 from .originals import Originals
 from .tree import Inode, State, Tree
-from .unified import unified
+from .unified import lines_of, unified
 
 # Larger files are compared, but not shown.
 MAX_TEXT = 1024 * 1024
+# Tools keep these folders up by themselves.
+_BY_PRODUCTS = frozenset(
+    (
+        ".git",
+        "__pycache__",
+        ".pytest_cache",
+        ".mypy_cache",
+        ".ruff_cache",
+        ".hypothesis",
+        ".ipynb_checkpoints",
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +53,12 @@ class Change:
     moved_to: str | None  # where the file that was here is now
     outside: bool  # also changed from outside the sandbox, so undo stops here unless forced
     unrestorable: str | None  # why undo cannot bring it back
-    _source: "tuple[Path, str, Difference] | None" = field(repr=False, compare=False, default=None)
+    # Gives a file's contents after the change, or else before it. A ValueError says why it cannot.
+    _read: Callable[[bool], bytes] | None = field(repr=False, compare=False, default=None)
+    _is_shown: bool = field(repr=False, compare=False, default=False)  # Whether a diff shows its text.
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "_source"}
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return fields | {side: fields[side] and vars(fields[side]).copy() for side in ("before", "after")}
 
 
@@ -69,7 +85,9 @@ def listed(store: Path, project: str, differences: list[Difference], private: se
             continue
         kind = "added" if not was else "deleted" if not now else "mode" if one.in_place else "modified"
         moved = not one.in_place and identity(was) != identity(now)
-        shown = not one.outside and not any(state and state.inode in private for state in (was, now))
+        unopened = [state for state in (was, now) if state and state.inode in private]
+        # Such a file may be another name of a hidden one.
+        is_withheld = one.outside or any(state.is_file and state.links > 1 for state in unopened)
         changes.append(
             Change(
                 one.path,
@@ -81,7 +99,8 @@ def listed(store: Path, project: str, differences: list[Difference], private: se
                 arrivals.get(identity(was)) if moved else None,
                 one.outside,
                 one.left or one.was_contents.lost or one.partly,
-                (store, project, one) if shown else None,
+                None if is_withheld else partial(_contents, store, project, one),
+                not one.outside and not unopened,
             )
         )
     return changes
@@ -97,34 +116,42 @@ def text_diff(change: Change) -> str:
         side and side.kind == "file" for side in (change.before, change.after)
     ):
         return ""
-    if change._source is None:
+    if change._read is None or not change._is_shown:
         return "(changed from outside; not shown)\n" if change.outside else ""
-    store, project, difference = change._source
-    with ExitStack() as stack:
-        stack.callback((tree := Tree(project)).close)
-        stack.callback((originals := Originals(store)).close)
-
-        def text(state: State | None, contents: Contents) -> list[str]:
-            if not state or not state.is_file:
-                return []
-            if contents.lost:
-                raise ValueError("contents not kept")
-            if state.size > MAX_TEXT:
+    sides = []
+    try:
+        for is_after, side in (False, change.before), (True, change.after):
+            if side and (side.size or 0) > MAX_TEXT:
                 raise ValueError("too large to show")
-            with reading(contents, tree, originals) as reader:
-                data = reader.read(0, state.size)
-            if contents.patched and not is_current(contents, tree):
-                raise ValueError("changed since it was listed")
+            data = change._read(is_after) if side and side.kind == "file" else b""
             if b"\0" in data:
                 raise ValueError("binary")
-            *lines, rest = data.decode(errors="surrogateescape").split("\n")
-            return [line + "\n" for line in lines] + [rest] * bool(rest)
+            sides.append(lines_of(data.decode(errors="surrogateescape")))
+    except ValueError as why:
+        return f"({why})\n"
+    except OSError:
+        return "(changed since it was listed)\n"
+    return unified(sides[0], sides[1])
 
-        try:
-            old = text(difference.was, difference.was_contents)
-            new = text(difference.now, difference.now_contents)
-        except ValueError as why:
-            return f"({why})\n"
-        except OSError:
-            return "(changed since it was listed)\n"
-    return unified(old, new)
+
+def _contents(store: Path, project: str, difference: Difference, is_after: bool) -> bytes:
+    state = difference.now if is_after else difference.was
+    contents = difference.now_contents if is_after else difference.was_contents
+    assert state
+    if contents.lost:
+        raise ValueError("contents not kept")
+    with closing(Tree(project)) as tree, closing(Originals(store)) as originals:
+        with reading(contents, tree, originals) as reader:
+            data = reader.read(0, state.size)
+        if contents.patched and not is_current(contents, tree):
+            raise ValueError("changed since it was listed")
+    return data
+
+
+def is_by_product(path: str) -> bool:
+    return not _BY_PRODUCTS.isdisjoint(path.split("/"))
+
+
+def in_order(changes: list[Change]) -> list[Change]:
+    """By path, with the project before the mounts, and caches and git's own files last."""
+    return sorted(changes, key=lambda one: (is_by_product(one.path), one.path[0] == "/", one.path.split("/")))

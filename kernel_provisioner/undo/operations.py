@@ -13,7 +13,7 @@ from .checkpoints import is_checkpoint
 from .comparison import Comparer, Comparison
 from .history import History, PastStep, Project
 from .journal import Journal, encoded, exists, mount_stores
-from .listing import Change, listed
+from .listing import Change, in_order, listed
 from .originals import Originals
 from .plan import Problem, complete
 from .restoration import Restoration, Stopped
@@ -65,7 +65,7 @@ def changes(store: Path, cell: int = 1, only: bool = False) -> list[Change]:
             if not only:
                 complete(comparison, tree, any(step.gap for step in steps))
         found += _listed(each, tree, history, comparison, is_mount=each != store)
-    return found
+    return in_order(found)
 
 
 def gaps(store: Path, cell: int = 1, only: bool = False) -> list[str]:

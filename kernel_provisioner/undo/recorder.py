@@ -102,6 +102,16 @@ class Recorder:
         finally:
             journal.unlock()
 
+    def end_step(self) -> None:
+        """Have the next change begin a new step, of the same cell."""
+        self.settle()
+        self._step = None
+
+    def note_gap(self, reason: str) -> None:
+        """A change is about to go ahead that the journal will not show."""
+        with suppress(CannotKeep):
+            self._record("the journal", lambda step: step.note_gap(reason))
+
     def close(self) -> None:
         self.settle()
         self._parts = self._step = None

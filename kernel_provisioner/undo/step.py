@@ -275,6 +275,7 @@ class Step:
                 records.append(("before", path, state, now, how if path in named else "carried"))
         if not records:
             return self._note()
+        self._journal.forks.before_changing(self.tree, states)
         data = encoded(records)
         reserve = 2 * len(data) + _RESERVE * len(records)
         growth = len(data) + reserve

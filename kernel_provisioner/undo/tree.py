@@ -113,7 +113,7 @@ def closing(fd: int) -> Iterator[int]:
 
 
 @contextmanager
-def _with_permissions(fd: int, bits: int) -> Iterator[None]:
+def with_permissions(fd: int, bits: int) -> Iterator[None]:
     """Add permission bits to a file or folder of ours for a moment, so that `chmod 0` cannot block undo."""
     status = os.fstat(fd)
     if status.st_uid != os.geteuid() or status.st_mode & bits == bits:
@@ -134,7 +134,7 @@ def reopen(fd: int, writing: bool = False) -> int:
     try:
         return os.open(by_descriptor(fd), flags)
     except PermissionError:
-        with _with_permissions(fd, stat.S_IRUSR | stat.S_IWUSR * writing):
+        with with_permissions(fd, stat.S_IRUSR | stat.S_IWUSR * writing):
             return os.open(by_descriptor(fd), flags)
 
 
@@ -142,7 +142,7 @@ def _enter(folder: int, name: str, flags: int) -> int:
     try:
         return os.open(name, flags, dir_fd=folder)
     except PermissionError:
-        with _with_permissions(folder, stat.S_IXUSR):
+        with with_permissions(folder, stat.S_IXUSR):
             return os.open(name, flags, dir_fd=folder)
 
 
@@ -196,6 +196,10 @@ class Tree:
         finally:
             os.close(fd)
 
+    def real_inode(self, state: State | None) -> Inode | None:
+        """The device and the number, as ``os.stat`` gives them."""
+        return state and (state.device or self._device, state.number)
+
     def state_of(self, fd: int) -> State:
         return self.state_from(os.fstat(fd), fd)
 
@@ -240,7 +244,7 @@ class Tree:
             try:
                 return os.listdir(by_descriptor(fd))
             except PermissionError:
-                stack.enter_context(_with_permissions(fd, stat.S_IRUSR))
+                stack.enter_context(with_permissions(fd, stat.S_IRUSR))
                 return os.listdir(by_descriptor(fd))
 
     def walk(self, top: str, *, strict: bool = True) -> Iterator[tuple[str, State]]:

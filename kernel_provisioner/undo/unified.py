@@ -12,8 +12,13 @@ _MAX_MATCHED = 200 * 200
 _CONTEXT = 3
 
 
-def unified(old: list[str], new: list[str]) -> str:
-    """Return the hunks between two lists of lines. Each line includes its line ending."""
+def lines_of(text: str) -> list[str]:
+    *lines, rest = text.split("\n")
+    return [line + "\n" for line in lines] + [rest] * bool(rest)
+
+
+def unified(old: list[str], new: list[str], whole: bool = False) -> str:
+    """Return the hunks between two lists of lines with their endings. Unless ``whole``, long ones are cut."""
     lines = []
     for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
         (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
@@ -23,11 +28,13 @@ def unified(old: list[str], new: list[str]) -> str:
             for sign, side in sides:
                 for line in side:
                     body = line.removesuffix("\n")
-                    more = f" ({len(body) - MAX_LINE:,} more characters)" if len(body) > MAX_LINE else ""
-                    lines.append(f"{sign}{body[:MAX_LINE]}{more}\n")
+                    if whole or len(body) <= MAX_LINE:
+                        lines.append(f"{sign}{body}\n")
+                    else:
+                        lines.append(f"{sign}{body[:MAX_LINE]} ({len(body) - MAX_LINE:,} more characters)\n")
                     if body == line:
                         lines.append("\\ No newline at end of file\n")
-    if len(lines) > MAX_LINES:
+    if len(lines) > MAX_LINES and not whole:
         lines[MAX_LINES - 1 :] = [f"({len(lines) - MAX_LINES + 1:,} more lines)\n"]
     return "".join(lines)
 

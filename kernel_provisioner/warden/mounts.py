@@ -27,12 +27,12 @@ def served(
     for path in sorted(writable):
         if writable[path] and project and within(project, [path]):
             # Through such a mount the sandbox could get round the project's own rules.
-            if path != project or project_mode != "rw":
+            if path != project or project_mode == "ro":
                 notes.append(f"mounts: {path} is read-only here, because it holds the project.")
             writable[path] = False
         outer = next((each for each in reversed(found) if within(path, [each.path])), None)
         in_project = project and within(path, [project]) and not (outer and outer.writable)
-        if in_project and (project_mode == "rw" or not writable[path]):
+        if in_project and (project_mode != "ro" or not writable[path]):
             continue
         # A cache has rules of its own, also where another mount holds it.
         is_cache = path in caches and not (outer and outer.path in caches)

@@ -90,7 +90,7 @@ class Operations:
             case control.AnswerQuestion():
                 return await context.questions.answer(request, lambda rule: self.answer(control.Allow(rule)))
             case control.LogUndo():
-                record("undo", detail=request.detail[:1000])
+                record(request.action, detail=request.detail[:1000])
             case _:
                 assert_never(request)
         return Done()

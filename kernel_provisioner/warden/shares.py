@@ -43,7 +43,7 @@ class Shares:
         own, setup = machine.attach_scratch(private_directory(scratch), claim.policy.disk, covered)
         shares = []
         if project:
-            writable, protect = claim.policy.project_mode == "rw", self._host_code(project)
+            writable, protect = claim.policy.project_mode != "ro", self._host_code(project)
             shares.append(Share(project, project, "project", writable, protect=protect))
         asked = [Mount.read(each) for each in claim.policy.mounts]
         caches = {

@@ -31,6 +31,7 @@ from ..system import linux
 from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree
 from ..system.processes import Process
+from ..undo import forks
 from .shares import Shares
 from .tools import Tools
 
@@ -135,6 +136,7 @@ class LocalWorker:
                 with ignoring(_log, "prepare a microVM", SandboxError):  # The next start reports the cause.
                     choice.prepare_microvm(self._state, *plan(order, self._state)[:2])
             case messages.DropUnused(images):
+                forks.collect(self._state)
                 # Removing an image makes its snapshots stale, and removing those frees its disks.
                 lines = [f"image {digest[:12]}" for digest in catalog.collect(self._state, images)]
                 lines += [f"snapshot {folder.parent.name}" for folder in snapshots.collect(self._state)]

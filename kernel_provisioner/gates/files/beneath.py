@@ -10,24 +10,26 @@ from itertools import islice
 
 from ...system.symlinks import join, relative
 from .handles import OPEN_FLAGS
+from .staged.view import View
 from .tree import Share, checked_path, inode_of, open_folder
 
+Root = int | View  # A folder's descriptor, or a staged share's view.
 _Way = tuple["_Way | None", str]  # A waiting folder costs its name, however long its path is.
 
 _MAX_SEARCHED = 200_000  # Entries that are searched for a file's other name.
 
 
 @contextmanager
-def _beside(root: int, path: str) -> Iterator[tuple[int, str]]:
+def _beside(root: Root, path: str) -> Iterator[tuple[int, str]]:
     above, _, name = path.rpartition("/")
-    folder = open_folder(root, above)
+    folder = open_folder(root, above) if isinstance(root, int) else root.open_holder(path)
     try:
         yield folder, name or "."
     finally:
         os.close(folder)
 
 
-def status_at(root: int, path: str) -> os.stat_result | None:
+def status_at(root: Root, path: str) -> os.stat_result | None:
     try:
         with _beside(root, path) as (folder, name):
             return os.stat(name, dir_fd=folder, follow_symlinks=False)
@@ -35,7 +37,7 @@ def status_at(root: int, path: str) -> os.stat_result | None:
         return None
 
 
-def target_at(root: int, path: str) -> str | None:
+def target_at(root: Root, path: str) -> str | None:
     """Where the link at ``path`` points; None if there is no link."""
     try:
         with _beside(root, path) as (folder, name):
@@ -46,12 +48,12 @@ def target_at(root: int, path: str) -> str | None:
         return None
 
 
-def open_at(root: int, path: str, flags: int = os.O_RDONLY) -> int:
+def open_at(root: Root, path: str, flags: int = os.O_RDONLY) -> int:
     with _beside(root, path) as (folder, name):
         return os.open(name, flags | OPEN_FLAGS, dir_fd=folder)
 
 
-def read_at(root: int, path: str, limit: int) -> bytes:
+def read_at(root: Root, path: str, limit: int) -> bytes:
     """The first ``limit`` bytes of a regular file; nothing if there is none."""
     status = status_at(root, path)
     if status is None or not stat.S_ISREG(status.st_mode):
@@ -63,8 +65,21 @@ def read_at(root: int, path: str, limit: int) -> bytes:
         os.close(fd)
 
 
+def entries_at(root: Root, path: str) -> Iterator[os.DirEntry[str]]:
+    """Yield what a folder holds."""
+    if isinstance(root, View):
+        yield from root.entries(path)
+        return
+    fd = open_at(root, path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(fd) as entries:
+            yield from entries
+    finally:
+        os.close(fd)
+
+
 def walk(
-    root: int,
+    root: Root,
     top: str,
     *,
     enter: Callable[[str], bool] = lambda path: True,
@@ -82,24 +97,15 @@ def walk(
         if not enter(path := _spelled(way := pending.popleft())):
             continue
         try:
-            if unlock:
+            if unlock and isinstance(root, int):
                 _unlock(root, path)
-            fd = open_at(root, checked_path(path), os.O_RDONLY | os.O_DIRECTORY)
+            for entry in entries_at(root, checked_path(path)):
+                yield join(path, entry.name), entry
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append((way, entry.name))
         except OSError as error:
             if strict and not (may_vanish and error.errno in (errno.ENOENT, errno.ENOTDIR)):
                 raise
-            continue
-        try:
-            with os.scandir(fd) as entries:
-                for entry in entries:
-                    yield join(path, entry.name), entry
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append((way, entry.name))
-        except OSError:
-            if strict:
-                raise
-        finally:
-            os.close(fd)
 
 
 def _spelled(way: _Way) -> str:
@@ -118,11 +124,11 @@ def find_name(share: Share, fd: int, guess: str | None) -> str | None:
         yield guess
         yield (named := relative(os.readlink(f"/proc/self/fd/{fd}"), share.path))
         if named is not None:  # It was opened by a name in the share, which is gone.
-            entries = islice(walk(share.fd, ""), _MAX_SEARCHED)
+            entries = islice(walk(share.root, ""), _MAX_SEARCHED)
             yield from (path for path, entry in entries if entry.inode() == status.st_ino)
 
     for path in filter(None, candidates()):
-        if (found := status_at(share.fd, path)) is not None and inode_of(found) == inode_of(status):
+        if (found := status_at(share.root, path)) is not None and inode_of(found) == inode_of(status):
             return path
     return None
 

@@ -2,12 +2,14 @@
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ...notebook_marks import Marks
 from ...protocol.gates import ClaimFiles
+from ...staged import Layer
 from ...storage.quota import BLOCK
 from ...system.symlinks import join, relative
 from ...undo import mount_store
@@ -21,15 +23,21 @@ from .guards.project_lock import ProjectLock
 from .guards.readonly import MountGuard, ReadOnlyGuard, ReadOnlyProjectGuard
 from .guards.rules import Rules
 from .guards.survey import Survey, add_environment
-from .report import Report
+from .staged.guard import StagedGuard, authored_in
+from .staged.share import Staged, provide
 from .tree import Inode, Share, inode_of, open_folder
 
 
-def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
+def open_shares(claim: ClaimFiles, note: Callable[[str], None], trial: Layer | None = None) -> list[Share]:
+    """With a ``trial`` layer, the shares are staged there, yet have the guards of the real folders."""
     shares = {
         name: Share.open(name, each.area, each.path, each.target, each.writable, each.persists)
         for name, each in claim.shares.items()
     }
+    if trial or claim.policy.project_mode == "staged":
+        layer = trial or Layer(Path(claim.state), claim.id)
+        for name, root in provide(layer, claim).items():
+            shares[name].staged = Staged.open(layer, root, shares[name].fd)
     projects = sorted((each for each in shares.values() if each.is_project), key=lambda each: -len(each.path))
     caches = {each.mirrors for each in claim.shares.values()}
     rules: dict[Share, Rules] = {}
@@ -51,11 +59,14 @@ def open_shares(claim: ClaimFiles, report: Report) -> list[Share]:
             share.guard = MountGuard(share, own, projects, share.target in caches)
             continue
         store = Path(claim.undo) if share.area == "project" else mount_store(Path(claim.undo), share.path)
-        authored = Authored(store / "authored.json")
-        surveys[share] = survey = Survey(share, own, authored, report.note)
-        if asked.writable:
-            lock = ProjectLock(share.fd, Path(claim.state))
-            notebooks = Notebooks(share.path, Marks(Path(claim.state)))
+        staged = None if trial else share.staged
+        authored = authored_in(staged, own) if staged else Authored(store / "authored.json")
+        surveys[share] = survey = Survey(share, own, authored, note)
+        if staged:
+            share.guard = StagedGuard(share, own, survey, authored, Path(claim.state))
+        elif asked.writable:
+            lock = ProjectLock(share.staged.view.top if share.staged else share.fd, Path(claim.state))
+            notebooks = Notebooks(share.path, None if trial else Marks(Path(claim.state)))
             share.guard = ProjectGuard(share, own, survey, authored, lock, notebooks)
         else:
             share.guard = ReadOnlyProjectGuard(own, survey)

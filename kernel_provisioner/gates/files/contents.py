@@ -13,6 +13,7 @@ from .guards.base import Refusal
 from .handles import Handle, Handles
 from .reading import Reading
 from .report import Report
+from .staged.taking import Taking
 from .tree import Inode, Node, Share, Tree, inode_of
 from .undo_hooks import UndoHooks
 
@@ -64,6 +65,7 @@ class Contents:
         undo: UndoHooks,
         reading: Reading,
         appends: Appends,
+        taking: Taking,
     ) -> None:
         self.may_write_directly = False
         self._tree = tree
@@ -73,6 +75,7 @@ class Contents:
         self._undo = undo
         self._reading = reading
         self._appends = appends
+        self._taking = taking
         self._deleted: dict[Inode, int] = {}  # What each deleted file that is still open will give back.
         self._found: dict[Inode, str] = {}  # Where open files that left their nodes were last seen.
 
@@ -90,6 +93,7 @@ class Contents:
             path, status = self._whereabouts(node)
             if path is not None:
                 node.share.guard.alter(path, status)
+                self._take(node, path, os.W_OK)
             elif pin := self._handles.pins.current(node):
                 node.share.guard.read(pin.path, node.inode)
             fd = self._handles.open(node, access or os.O_RDWR)
@@ -150,6 +154,8 @@ class Contents:
         if not self._handles.is_open(handle.inode):
             self._quota.add(handle.node.share, -self._deleted.pop(handle.inode, 0))
             self._found.pop(handle.inode, None)
+            if handle.node.share.staged:
+                handle.node.share.staged.view.dropped.discard(handle.inode)
         if handle.access != os.O_RDONLY and not self._handles.is_writable(handle.inode):
             handle.node.share.guard.closed(handle.inode)
 
@@ -302,6 +308,7 @@ class Contents:
         path, status = self._whereabouts(node)
         if path is not None:
             node.share.guard.alter(path, status)
+            self._take(node, path, os.W_OK)
         return self._tree.borrow(self._handles.open(node, os.O_WRONLY))
 
     def _resize(self, node: Node, fd: int, size: int) -> None:
@@ -333,6 +340,8 @@ class Contents:
         self._finish(node, fd, path, 0)
 
     def _set_times(self, node: Node, accessed: int, modified: int) -> None:
+        if node.share.staged and self._taking.is_only_freshened(node.share, node.last_path()):
+            return
         path, _, fd = self._to_alter(node)
         # This name leads to the very inode that ``fd`` holds, a link included, and no further.
         os.utime(f"/proc/self/fd/{fd}", ns=(accessed, modified))
@@ -341,13 +350,22 @@ class Contents:
     def _to_alter(self, node: Node) -> tuple[str | None, os.stat_result, int]:
         path, status = self._whereabouts(node)
         if path is None:
-            return path, status, self._handles.held(node)
-        node.share.guard.alter(path, status)
-        fd = self._tree.borrow(open_at(node.share.fd, path or node.share.leaf, os.O_PATH))
-        if not node.is_same(os.fstat(fd)):
-            raise wire.error(errno.ESTALE)
-        self._undo.before_change(node.share, path, contents=False)
+            fd = self._handles.held(node)
+        else:
+            node.share.guard.alter(path, status)
+            self._take(node, path, os.F_OK)
+            fd = self._tree.borrow(open_at(node.share.root, path or node.share.leaf, os.O_PATH))
+            if not node.is_same(os.fstat(fd)):
+                raise wire.error(errno.ESTALE)
+        if node.share.staged:
+            node.share.staged.view.admit(fd, changing=True)
+        if path is not None:
+            self._undo.before_change(node.share, path, contents=False)
         return path, status, fd
+
+    def _take(self, node: Node, path: str, access: int) -> None:
+        if node.share.staged:
+            self._taking.name(node.share, path, access=access)
 
     def _writable(self, id: int) -> tuple[Node, int]:
         handle = self._handles.get(id)
@@ -365,6 +383,8 @@ class Contents:
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
+        if node.share.staged and node.inode in node.share.staged.view.dropped:
+            raise wire.error(errno.ESTALE)
         status = os.fstat(fd := self._handles.held(node))
         if node.share.area == "scratch" or (status.st_nlink == 0 and node.share.is_project):
             return None, status

@@ -30,7 +30,7 @@ def advice(share: Share, path: str, policy: Policy) -> str | None:
         return None
     keys: list[str] = []
     with suppress(OSError):
-        keys = dotenv.keys(read_at(share.fd, path, dotenv.MAX_SIZE + 1))
+        keys = dotenv.keys(read_at(share.root, path, dotenv.MAX_SIZE + 1))
     missing = [key for key in keys if key not in policy.secrets and key not in policy.env]
     if not missing:
         return "" if keys else None

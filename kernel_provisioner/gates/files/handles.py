@@ -5,6 +5,7 @@ import os
 import resource
 import stat
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from . import wire
@@ -81,12 +82,15 @@ class Handles:
 
     def add(self, node: Node, fd: int, access: int) -> Handle:
         self._last_id += 1
-        handle = self._handles[self._last_id] = Handle(self._last_id, node, node.inode, access)
-        self._by_inode.setdefault(handle.inode, {})[handle.id] = handle
+        self._enter(handle := Handle(self._last_id, node, node.inode, access))
         self._descriptors[handle] = fd
-        node.opened += 1
-        self._read_write += access == os.O_RDWR
         return handle
+
+    def _enter(self, handle: Handle) -> None:
+        self._handles[handle.id] = handle
+        self._by_inode.setdefault(handle.inode, {})[handle.id] = handle
+        handle.node.opened += 1
+        self._read_write += handle.access == os.O_RDWR
 
     def remove(self, handle: Handle) -> None:
         del self._handles[handle.id], self._by_inode[handle.inode][handle.id]
@@ -125,11 +129,30 @@ class Handles:
         if node.kind != stat.S_IFREG:
             raise wire.error(errno.EISDIR if node.kind == stat.S_IFDIR else errno.ENXIO)
         try:
-            return self._open_by_name(node, access)
+            fd = self._open_by_name(node, access)
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
-            return os.open(f"/proc/self/fd/{self.held(node)}", access)
+            fd = os.open(f"/proc/self/fd/{self.held(node)}", access)
+        if node.share.staged:
+            try:
+                node.share.staged.view.admit(fd, changing=access != os.O_RDONLY)
+            except OSError:
+                os.close(fd)
+                raise
+        return fd
+
+    def rebind(self, node: Node, inode: Inode) -> None:
+        """Move a node and its handles to a copy of its file, which is at the same name."""
+        self.pins.deleted(node.inode)
+        handles = [each for each in self._by_inode.get(node.inode, {}).values() if each.node is node]
+        node.inode = inode
+        for handle in handles:
+            self.remove(handle)
+            handle.inode = inode
+            self._enter(handle)
+        with suppress(OSError):  # The next use of a handle tries again, and fails.
+            self.hold(node)
 
     def _open_by_name(self, node: Node, access: int) -> int:
         folder, name, _, _ = self._tree.locate(node)

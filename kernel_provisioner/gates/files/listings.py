@@ -5,12 +5,16 @@ import stat
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 
+from ...system.symlinks import join
 from . import wire
 from .reading import Reading
+from .staged.view import Folder, View
 from .tracked.stand_ins import StandIns
-from .tree import Node, Tree
+from .tree import Node, Share, Tree
 from .watch import Watch
 
 _MAX_LISTED = 200_000  # Entries kept for listings under way, besides the latest listing.
@@ -57,7 +61,16 @@ class Listings:
         parent = self._tree.node(id)
         folder, _ = self._tree.folder(parent)
         self._watch.add(parent, folder)
+        if staged := parent.share.staged:
+            head = partial(self._looked_up_staged, parent, staged.view, self._tree.levels(parent))
+            return self._page(id, body, len(wire.NO_ENTRY), head)
         return self._page(id, body, len(wire.NO_ENTRY), lambda entry: self._looked_up(parent, folder, entry))
+
+    def _looked_up_staged(self, parent: Node, view: View, folder: Folder, entry: _Entry) -> bytes:
+        try:
+            return self._looked_up(parent, view.holder(folder, entry[3]), entry)
+        except PermissionError:
+            return wire.NO_ENTRY
 
     def _looked_up(self, parent: Node, folder: int, entry: _Entry) -> bytes:
         _, _, kind, name, is_shown = entry
@@ -101,6 +114,8 @@ class Listings:
             ]
         node = self._tree.node(id)
         folder, path = self._tree.folder(node)
+        if node.share.staged:
+            return self._list_staged(node.share, node.share.staged.view, path)
         fd = self._tree.borrow(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder))
         device, above = self._tree.number(os.fstat(fd).st_dev, 0), path and f"{path}/"
         hiding, listing = node.share.guard.hiding, list[_Entry]()
@@ -111,4 +126,17 @@ class Listings:
                     listing.append((_offset(name), entry.inode() ^ device, kind, name, True))
                 elif stand_in := self._stand_ins.listed(node.share, above + name):
                     listing.append((_offset(name), *stand_in, name, False))
+        return listing
+
+    def _list_staged(self, share: Share, view: View, path: str) -> list[_Entry]:
+        listing = list[_Entry]()
+        for entry in view.entries(path, refresh=True):
+            kind, name = _kind(entry), entry.name
+            if share.guard.hiding(join(path, name), kind == stat.S_IFDIR) is None:
+                number = entry.inode()
+                with suppress(OSError):  # The folder can be listed, but not entered.
+                    number = self._tree.number(entry.stat(follow_symlinks=False).st_dev, number)
+                listing.append((_offset(name), number, kind, name, True))
+            elif stand_in := self._stand_ins.listed(share, join(path, name)):
+                listing.append((_offset(name), *stand_in, name, False))
         return listing

@@ -16,9 +16,10 @@ from .guards.base import HIDDEN, Refusal
 from .handles import OPEN_FLAGS, Handles
 from .reading import Reading, existing
 from .report import Report
+from .staged.taking import Taking
 from .tracked.notes import LOCK, GitNotes
 from .tracked.stand_ins import FIRST_ID, StandIns
-from .tree import Node, Share, Tree, checked_path, inode_of
+from .tree import Node, Share, Tree, checked_path, inode_of, open_folder, status_in
 from .undo_hooks import UndoHooks
 
 
@@ -78,6 +79,7 @@ class Names:
         contents: Contents,
         stand_ins: StandIns,
         git_notes: GitNotes,
+        taking: Taking,
     ) -> None:
         self._tree = tree
         self._handles = handles
@@ -88,6 +90,7 @@ class Names:
         self._contents = contents
         self._stand_ins = stand_ins
         self._git_notes = git_notes
+        self._taking = taking
 
     def create(self, id: int, body: memoryview) -> bytes:
         flags, mode = wire.CREATE_IN.unpack_from(body)
@@ -100,6 +103,7 @@ class Names:
                 folder = self._vacant(place)
                 place.share.guard.create(place.path, stat.S_IFREG)
                 mode = checked_mode(mode, stat.S_IFREG)
+                folder = self._changeable(place, folder)
                 self._announce("create", place, mode=f"{mode:04o}")
                 with _exact_modes():
                     how = os.O_CREAT | os.O_EXCL | OPEN_FLAGS | access
@@ -124,6 +128,7 @@ class Names:
                 raise Refusal("devices", "cannot be a device")
             place.share.guard.create(place.path, kind)
             mode = checked_mode(mode & 0o7777, kind)
+            folder = self._changeable(place, folder)
             self._announce("create", place, mode=f"{mode:04o}")
             with _exact_modes():
                 os.mknod(place.name, kind | mode, dir_fd=folder)
@@ -136,6 +141,7 @@ class Names:
             folder = self._vacant(place)
             place.share.guard.create(place.path, stat.S_IFDIR)
             place.share.guard.set_mode(stat.S_IFDIR, mode)
+            folder = self._changeable(place, folder)
             self._announce("mkdir", place, mode=f"{mode:04o}")
             with _exact_modes():
                 os.mkdir(place.name, mode, dir_fd=folder)
@@ -149,6 +155,7 @@ class Names:
         with self._judged("symlink", place, target):
             folder = self._vacant(place)
             place.share.guard.symlink(place.path, target)
+            folder = self._changeable(place, folder)
             self._announce("symlink", place, to=target)
             os.symlink(target, place.name, dir_fd=folder)
             return self._made(place, os.lstat(place.name, dir_fd=folder))[1]
@@ -166,6 +173,10 @@ class Names:
             old_folder, old_name, old, status = self._tree.locate(node)
             folder = self._vacant(place)
             place.share.guard.link(old, place.path, status)
+            if place.share.staged:
+                self._taking.name(place.share, old)
+                old_folder = self._on_top(place.share, old)
+                folder = self._changeable(place, folder)
             self._quota.require(place.share, BLOCK)
             self._undo.before_link(place.share, old, place.path)
             self._report.change(place.share, "link", old, to=place.path)
@@ -182,8 +193,14 @@ class Names:
     def _remove(self, place: _Place, is_folder: bool) -> bytes:
         with self._judged("delete", place):
             folder, status = self._occupied(place)
-            check_removable(folder, place.name, status, is_folder)
+            self._check_removable(place, folder, status, is_folder)
             place.share.guard.remove(place.path, status)
+            if place.share.staged:
+                folder, left = self._take_to_remove(place)
+                if left is None:
+                    self._report.change(place.share, "delete", place.path)
+                    return b""
+                status = left
             self._before_losing(place, status)
             self._undo.before_remove(place.share, place.path)
             self._report.change(place.share, "delete", place.path)
@@ -212,14 +229,20 @@ class Names:
             raise wire.error(errno.EXDEV)
         with self._judged("rename", old, new.path):
             folder, status = self._occupied(old)
-            new_folder, _ = self._tree.folder(new.parent)
+            new_folder, _ = self._tree.folder(new.parent, new.name)
             if (replaced := existing(new_folder, new.name)) is not None:
                 if flags:
                     raise wire.error(errno.EEXIST)
                 if inode_of(replaced) == inode_of(status):
                     return b""
-                check_removable(new_folder, new.name, replaced, stat.S_ISDIR(status.st_mode))
+                self._check_removable(new, new_folder, replaced, stat.S_ISDIR(status.st_mode))
             old.share.guard.rename(old.path, new.path, status, replaced)
+            if old.share.staged:
+                self._taking.tree(old.share, old.path)
+                folder = self._on_top(old.share, old.path)
+                if not os.access(".", os.W_OK, dir_fd=folder):  # The next step cannot always be taken back.
+                    raise wire.error(errno.EACCES)
+                new_folder, replaced = self._take_to_remove(new)
             if replaced is not None:
                 self._before_losing(new, replaced)
             self._undo.before_rename(old.share, old.path, new.path)
@@ -249,8 +272,34 @@ class Names:
             self._git_notes.refused(place.share, place.path)
             raise
 
+    def _changeable(self, place: _Place, folder: int) -> int:
+        """The folder in which to make a name that was found vacant in ``folder``."""
+        if not place.share.staged:
+            return folder
+        self._taking.name(place.share, place.path)
+        return self._on_top(place.share, place.path)
+
+    def _on_top(self, share: Share, path: str) -> int:
+        assert share.staged
+        return self._tree.borrow(open_folder(share.staged.view.top, path.rpartition("/")[0]))
+
+    def _take_to_remove(self, place: _Place) -> tuple[int, os.stat_result | None]:
+        """A staged name's folder, and what is left to remove there. A large file goes without a copy."""
+        if (node := place.parent.children.get(place.name)) and node.opened:
+            self._handles.hold(node)
+        self._taking.name(place.share, place.path, removing=True)
+        if (status := status_in(folder := self._on_top(place.share, place.path), place.name)) is None:
+            self._tree.detach(place.parent, place.name)
+        return folder, status
+
+    def _check_removable(self, place: _Place, folder: int, status: os.stat_result, is_folder: bool) -> None:
+        if not (place.share.staged and is_folder and stat.S_ISDIR(status.st_mode)):
+            check_removable(folder, place.name, status, is_folder)
+        elif any(place.share.staged.view.entries(place.path)):
+            raise wire.error(errno.ENOTEMPTY)
+
     def _vacant(self, place: _Place) -> int:
-        folder, _ = self._tree.folder(place.parent)
+        folder, _ = self._tree.folder(place.parent, place.name)
         if (status := existing(folder, place.name)) is not None:
             if rule := place.share.guard.hiding(place.path, stat.S_ISDIR(status.st_mode)):
                 raise Refusal(rule, HIDDEN)
@@ -258,7 +307,7 @@ class Names:
         return folder
 
     def _occupied(self, place: _Place) -> tuple[int, os.stat_result]:
-        folder, _ = self._tree.folder(place.parent)
+        folder, _ = self._tree.folder(place.parent, place.name)
         if (status := existing(folder, place.name)) is None:
             raise wire.error(errno.ENOENT)
         return folder, status

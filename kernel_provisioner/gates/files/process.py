@@ -200,7 +200,7 @@ class _Gate:
         claim.remedies.use()
         self._report.advice = Advice(claim)
         self._quota.begin(claim.policy.disk, claim.growth)
-        self._shares = open_shares(claim, self._report)
+        self._shares = open_shares(claim, self._report.note)
         direct = [share for share in self._shares if claim.shares[share.name].direct]
         for share in self._shares:
             if share.area == "scratch":
@@ -209,6 +209,10 @@ class _Gate:
                 self._undo.watch(share, Path(claim.undo), claim.policy)
             if share not in direct:
                 self._tree.add(share)
+        if any(share.staged for share in self._shares):
+            if not self._server:
+                raise SandboxError("it is not attached yet")
+            self._server.stage(self._shares, claim.policy.undo_max_size)
         if self._scratch:
             self._scratch.changes = changes = Changes(direct, self._quota, self._report)
             self._quota.reclaim = changes.space.reclaim

@@ -39,6 +39,11 @@ def existing(folder: int, name: str) -> os.stat_result | None:
     return status
 
 
+def _merged(node: Node, status: os.stat_result) -> os.stat_result:
+    assert node.share.staged
+    return node.share.staged.view.merged(node.path(), status) if node.kind == stat.S_IFDIR else status
+
+
 class Reading:
     def __init__(
         self, tree: Tree, handles: Handles, quota: Quota, report: Report, watch: Watch, stand_ins: StandIns
@@ -65,9 +70,13 @@ class Reading:
             name_seconds = SECONDS if node.parent is None or self._watch.promise(node.parent) else 0
         else:
             name_seconds = self._watch.promise_name() if seconds and self._pins.may_cache_names() else 0
+        if node.share.staged:
+            status = _merged(node, status)
         return wire.entry(node.id, name_seconds, seconds) + self._tree.attributes(status), name_seconds
 
     def attributes(self, node: Node, status: os.stat_result) -> bytes:
+        if node.share.staged:
+            status = _merged(node, status)
         return wire.ATTR_OUT.pack(self._seconds(node, status)) + self._tree.attributes(status)
 
     def is_alone(self, node: Node, status: os.stat_result) -> bool:
@@ -107,7 +116,7 @@ class Reading:
                 raise wire.error(errno.ENOENT)
             return self.entry(root, self.status(root))
         parent = self._tree.node(id)
-        folder, above = self._tree.folder(parent)
+        folder, above = self._tree.folder(parent, name)
         self._watch.add(parent, folder)
         path, rule = join(above, name), None
         if (status := existing(folder, name)) is not None:
@@ -184,5 +193,6 @@ class Reading:
         if id == wire.ROOT:
             return wire.STATFS_OUT.pack(0, 0, 0, 0, 0, BLOCK, wire.MAX_NAME, BLOCK)
         share = self._tree.node(id).share
-        total, free = self._quota.blocks(os.statvfs(share.fd), share.area != "mount" or share.is_project)
+        fd = share.staged.view.top if share.staged else share.fd
+        total, free = self._quota.blocks(os.statvfs(fd), share.area != "mount" or share.is_project)
         return wire.STATFS_OUT.pack(total, free, free, total, free, BLOCK, wire.MAX_NAME, BLOCK)

@@ -143,4 +143,4 @@ class Report:
 
     def _file(self, share: Share, op: str, path: str, verdict: str, more: dict[str, Any]) -> None:
         fields = {"op": op, "path": share.shown(path), "area": share.area, "verdict": verdict}
-        self._link.send(Record("file", fields | more))
+        self._link.send(Record("file", fields | more | {"staged": True} if share.staged else fields | more))

@@ -5,6 +5,8 @@ import os
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from ...errors import GuestFault
 from ...protocol.gates import OpenFiles
@@ -17,16 +19,23 @@ from .listings import Listings
 from .names import Names
 from .reading import Reading
 from .report import Report
+from .staged.following import Following
+from .staged.taking import Taking
 from .tracked.notes import GitNotes
 from .tracked.repositories import Repositories
 from .tracked.stand_ins import FIRST_ID, StandIns
-from .tree import Node, Tree
+from .tree import Node, Share, Tree
 from .undo_hooks import UndoHooks
 from .unseen import UnseenErrors
 from .watch import Watch
 from .wire import Op
 
 _Handler = Callable[[int, memoryview], wire.Body | None]  # None: this request has no reply.
+
+_UNSTAGED = {Op.INIT, Op.DESTROY, Op.INTERRUPT, Op.FORGET, Op.BATCH_FORGET, Op.RELEASE, Op.RELEASEDIR}
+# If a fork's base grows during one of these, it may have seen the parent's change, and is answered anew.
+_REPEATABLE = {Op.LOOKUP, Op.GETATTR, Op.READLINK, Op.ACCESS, Op.READ, Op.READDIR, Op.READDIRPLUS}
+_MAX_REPEATS = 4  # One is enough for a single name, which is frozen only once.
 
 
 def _could_see(node: Node, opcode: int, id: int, body: memoryview) -> bool:
@@ -64,8 +73,12 @@ class Server:
         reading = Reading(tree, handles, quota, report, self.watch, stand_ins)
         listings = Listings(tree, reading, self.watch, stand_ins)
         self._appends = Appends(gvisor)
-        self.contents = contents = Contents(tree, handles, quota, report, undo, reading, self._appends)
-        names = Names(tree, handles, quota, report, undo, reading, contents, stand_ins, git_notes)
+        self._following = Following(tree, handles, quota, undo, self.watch)
+        self._taking = taking = Taking(self._following, quota, undo)
+        self.contents = contents = Contents(
+            tree, handles, quota, report, undo, reading, self._appends, taking
+        )
+        names = Names(tree, handles, quota, report, undo, reading, contents, stand_ins, git_notes, taking)
         # Any other request gets ENOSYS, after which Linux does without it: extended attributes are
         # unsupported, locks stay within the guest, and copy_file_range falls back to reads and writes.
         self._handlers: dict[int, _Handler] = {
@@ -103,6 +116,25 @@ class Server:
         }
         self._stand_in_handlers = self._handlers | stand_ins.handlers
 
+    def stage(self, shares: list[Share], most_kept: int | None) -> None:
+        """Have each request follow the layer first. A gate with no staged share is spared that."""
+        self._following.begin(shares, most_kept)
+        for opcode in self._handlers.keys() - _UNSTAGED:
+            self._handlers[opcode] = partial(self._staged, self._handlers[opcode], opcode in _REPEATABLE)
+
+    def _staged(self, handler: _Handler, is_repeatable: bool, id: int, body: memoryview) -> wire.Body | None:
+        self._following.catch_up()
+        for _ in range(_MAX_REPEATS if is_repeatable else 0):
+            try:
+                reply = handler(id, body)
+            except OSError:
+                if not self._following.catch_up():
+                    raise
+            else:
+                if not self._following.catch_up():
+                    return reply
+        return handler(id, body)
+
     def answer(self, request: memoryview) -> None:
         _, opcode, unique, id = wire.HEADER_IN.unpack_from(request)
         code, body = 0, request[wire.HEADER_IN.size :]
@@ -139,6 +171,10 @@ class Server:
     def cell_boundary(self) -> None:
         self.write_held()
         self._appends.cell_boundary()
+        self._taking.end_cell()
+        with suppress(OSError):  # The guest's next request fails with the same error.
+            self._following.catch_up()
+        self._notify()
 
     def open_files(self) -> OpenFiles:
         doubted = False

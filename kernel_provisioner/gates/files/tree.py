@@ -10,10 +10,13 @@ from itertools import islice
 from ...system.symlinks import join
 from . import wire
 from .guards.base import Guard
+from .staged.share import Staged
+from .staged.view import Folder, View
 
 # About 80 MiB. Linux forgets nodes only when memory is short, so past this we forget the oldest
 # ourselves: it gets ESTALE for them, and looks their names up again.
 MAX_NODES = 200_000
+_MAX_PASSED = 400_000  # Past this many, a staged file's inode number changes when it is first changed.
 MAX_DEPTH = 256  # Bounds the walk that each request makes.
 
 Inode = tuple[int, int]
@@ -62,6 +65,12 @@ class Share:
     guard: Guard = field(default_factory=Guard)
     is_project: bool = False  # The project or a writable mount: it has the project's rules, count and undo.
     is_private: bool = False  # Scratch space that nothing but this guest changes, and that does not persist.
+    staged: Staged | None = None  # Its changes go to the kernel's layer, and not to ``fd``.
+
+    @property
+    def root(self) -> int | View:
+        """What the guest sees, for the functions of ``beneath``."""
+        return self.staged.view if self.staged else self.fd
 
     @classmethod
     def open(
@@ -134,6 +143,7 @@ class Tree:
         self._devices: dict[int, int] = {}
         self.outdated: list[int] = []  # Nodes whose attributes the guest must be told to drop.
         self._borrowed: list[int] = []
+        self._passed: dict[Inode, int] = {}  # The numbers of staged copies, and of what they stand for.
 
     def add(self, share: Share) -> None:
         self.roots[share.name] = self._new(share, None, "", os.stat(share.leaf, dir_fd=share.fd))
@@ -153,10 +163,16 @@ class Tree:
         while self._borrowed:
             os.close(self._borrowed.pop())
 
-    def folder(self, node: Node) -> tuple[int, str]:
-        """A folder's descriptor, good for this request, and its path."""
+    def folder(self, node: Node, name: str = "") -> tuple[int, str]:
+        """A folder's descriptor, good for this request, and its path.
+
+        In a staged share it is the holder of ``name``, or without one the highest level.
+        """
         if node.kind != stat.S_IFDIR:
             raise wire.error(errno.ENOTDIR)
+        if staged := node.share.staged:
+            folder = self.levels(node)
+            return staged.view.find(folder, name) if name else folder.levels[0], folder.path
         if not (path := node.path()):
             return node.share.fd, path
         try:
@@ -164,13 +180,25 @@ class Tree:
         except NotADirectoryError:
             raise wire.error(errno.ESTALE) from None
 
+    def levels(self, node: Node) -> Folder:
+        """A folder of a staged share, good for this request."""
+        assert node.share.staged
+        try:
+            folder = node.share.staged.view.folder(node.path())
+        except NotADirectoryError:
+            raise wire.error(errno.ESTALE) from None
+        self._borrowed += folder.levels
+        return folder
+
     def locate(self, node: Node) -> tuple[int, str, str, os.stat_result]:
         """A node's folder, name, path and status. Raises ESTALE if it is no longer there."""
         try:
             if node.parent is None:
                 folder, name, path = node.share.fd, node.share.leaf, node.path()
+                if node.share.staged:
+                    folder = node.share.staged.view.top
             else:
-                folder, above = self.folder(node.parent)
+                folder, above = self.folder(node.parent, node.name)
                 name, path = node.name, join(above, node.name)
             status = os.stat(name, dir_fd=folder, follow_symlinks=False)
         except FileNotFoundError:
@@ -228,7 +256,15 @@ class Tree:
 
     def number(self, device: int, inode: int) -> int:
         """An inode number that is unique though the shares lie on several filesystems."""
+        if self._passed and (passed := self._passed.get((device, inode))):
+            return passed
         return inode ^ (self._devices.setdefault(device, len(self._devices) + 1) & 0x7F) << 56
+
+    def pass_number(self, old: Inode, new: Inode) -> None:
+        """Give a copy the number of its original, which gets one that no file has had."""
+        if len(self._passed) < _MAX_PASSED:
+            self._last_id += 1
+            self._passed[new], self._passed[old] = self.number(*old), self._last_id | 1 << 54
 
     def attributes(self, status: os.stat_result) -> bytes:
         return wire.attributes(status, self.number(status.st_dev, status.st_ino), self.owner)

@@ -19,15 +19,31 @@ class UndoHooks:
         self._policy = Policy()
         self._recorders: dict[Share, Recorder] = {}
         self._refusing = False
+        self._cell: int | None = None
 
     def watch(self, project: Share, store: Path, policy: Policy) -> None:
         self._policy, self._refusing = policy, policy.profile != "notebook"
-        if project.area == "mount":
+        path, fd = project.path, project.fd
+        if staged := project.staged:
+            store, path, fd = staged.store(), staged.files.path, staged.view.top
+        elif project.area == "mount":
             store = mount_store(store, project.path)
-        recorder = Recorder(store, Path(project.path), policy.undo_max_size, self._refusing, project.fd)
+        recorder = Recorder(store, Path(path), policy.undo_max_size, self._refusing, fd)
         for other in self._recorders.values():
             recorder.share_limit(other)
+        recorder.begin(self._cell)
         self._recorders[project] = recorder
+
+    def watch_again(self, staged: Share) -> None:
+        """A discard has begun a new store."""
+        self._recorders.pop(staged).close()
+        self.watch(staged, Path(), self._policy)
+
+    def end_step(self, share: Share) -> None:
+        self._recorders[share].end_step()
+
+    def note_gap(self, share: Share, reason: str) -> None:
+        self._recorders[share].note_gap(reason)
 
     def before_change(self, share: Share, path: str, contents: bool = True) -> None:
         self._keep(share, lambda recorder: recorder.before_change(path, contents))
@@ -57,6 +73,7 @@ class UndoHooks:
             recorder.after_vacating(path)
 
     def begin(self, cell: int | None) -> None:
+        self._cell = cell or self._cell
         for recorder in self._recorders.values():
             recorder.begin(cell)
 

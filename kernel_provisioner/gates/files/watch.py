@@ -39,7 +39,7 @@ class Watch:
         self.can_drop_names = False
         self.names_outdated = False
         self._tree = tree
-        self._watches: dict[Node, int] = {}
+        self._watches: dict[Node, list[int]] = {}
         self._folders: dict[int, Node] = {}
         self._needed_until = 0.0
         self._names_until = 0.0  # When the last name that was given for a moment has surely run out.
@@ -52,11 +52,14 @@ class Watch:
             if (opened := linux.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
                 return
             self.fd = opened
-        if len(self._watches) >= _MAX_WATCHES:
-            self._drop_all()
-        watch = linux.libc.inotify_add_watch(self.fd, b"/proc/self/fd/%d" % fd, _EVENTS)
-        if watch >= 0 and watch not in self._folders:  # Two shares may overlap; the first has the watch.
-            self._watches[folder], self._folders[watch] = watch, folder
+        if len(self._folders) >= _MAX_WATCHES:
+            self.forget_all()
+        for level in self._tree.levels(folder).levels if folder.share.staged else (fd,):
+            watch = linux.libc.inotify_add_watch(self.fd, b"/proc/self/fd/%d" % level, _EVENTS)
+            if watch < 0 or watch in self._folders:  # Two shares may overlap; the first has the watch.
+                return self.forget(folder)
+            self._watches.setdefault(folder, []).append(watch)
+            self._folders[watch] = folder
 
     def promise(self, folder: Node | None) -> bool:
         """Whether what was just seen in ``folder`` may be cached."""
@@ -76,11 +79,11 @@ class Watch:
         """Mark as outdated each node that has changed."""
         for watch, what, name in self._events():
             if what & _OVERFLOW:
-                self._drop_all()
+                self.forget_all()
             elif (folder := self._folders.get(watch)) is None:
                 continue
             elif what & _IGNORED:
-                self._drop(folder)
+                self.forget(folder)
             else:
                 if not name or what & (_CREATE | _REPLACED):
                     self._tree.outdate(folder)
@@ -108,15 +111,15 @@ class Watch:
             self._tree.end_request()
         return node.kind != stat.S_IFDIR  # A folder that is in place may be another of the same name.
 
-    def _drop_all(self) -> None:
+    def forget_all(self) -> None:
         for folder in list(self._watches):
-            self._drop(folder)
+            self.forget(folder)
         self.outdate_names()
 
     def _drop_tree(self, top: Node) -> None:
         pending = [top]
         while pending:
-            self._drop(node := pending.pop())
+            self.forget(node := pending.pop())
             pending += node.children.values()
         self.outdate_names()
 
@@ -141,9 +144,10 @@ class Watch:
             if len(data) < _BATCH // 2:
                 return
 
-    def _drop(self, folder: Node) -> None:
-        if (watch := self._watches.pop(folder, None)) is not None:
-            del self._folders[watch]
-            linux.libc.inotify_rm_watch(self.fd, watch)
+    def forget(self, folder: Node) -> None:
+        if watches := self._watches.pop(folder, None):
+            for watch in watches:
+                del self._folders[watch]
+                linux.libc.inotify_rm_watch(self.fd, watch)
             for node in (folder, *folder.children.values()):
                 self._tree.outdate(node)

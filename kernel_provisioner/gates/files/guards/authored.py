@@ -25,14 +25,15 @@ def _key(status: os.stat_result) -> str:
 
 
 class Authored:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
+        """With no ``path``, nothing is saved."""
         self._path = path
         self._unsaved = False
 
     @cached_property
     def _files(self) -> dict[str, list[int]]:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(self._path.read_bytes())
+            stored = json.loads(self._path.read_bytes()) if self._path else {}
             if stored["v"] == _VERSION:
                 return dict(stored["files"])
         return {}
@@ -49,7 +50,7 @@ class Authored:
 
     def save(self) -> None:
         """Write the list to disk. A failure is harmless: the files are then read-only after a restart."""
-        if self._unsaved:
+        if self._unsaved and self._path:
             self._unsaved = False
             with suppress(OSError):
                 self._path.parent.mkdir(0o700, parents=True, exist_ok=True)

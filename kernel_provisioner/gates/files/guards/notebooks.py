@@ -9,13 +9,13 @@ _RULE = "notebooks"
 
 
 class Notebooks:
-    def __init__(self, root: str, marks: Marks) -> None:
+    def __init__(self, root: str, marks: Marks | None) -> None:
         self._root = root
         self._marks = marks
 
     def mark(self, path: str) -> None:
         """Call this when a change to the file at ``path`` is allowed, and before it is made."""
-        if is_notebook(path):
+        if self._marks and is_notebook(path):
             try:
                 self._marks.add(join(self._root, path))
             except (SandboxError, OSError) as error:

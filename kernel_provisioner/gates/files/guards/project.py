@@ -139,16 +139,37 @@ class ProjectGuard(ReadOnlyProjectGuard):
         self.alter(path, status)
         self._databases.writing(path, status, offset, data)
         if self._rules.protecting(path, False) == git.CONFIG:
-            now, offset = read_at(self._share.fd, path, git.MAX_CONFIG + 1), min(offset, git.MAX_CONFIG + 1)
+            now, offset = read_at(self._share.root, path, git.MAX_CONFIG + 1), min(offset, git.MAX_CONFIG + 1)
             start = now[:offset].ljust(offset, b"\0")
             self._check_config(start if data is None else start + data + now[offset + len(data) :])
         self._notebooks.mark(path)
 
     def changed(self, path: str, fd: int | None = None) -> None:
         if self._rules.protecting(path, False) in AUTHORABLE:
-            status = status_at(self._share.fd, path) if fd is None else os.fstat(fd)
+            status = status_at(self._share.root, path) if fd is None else os.fstat(fd)
             if status is not None and stat.S_ISREG(status.st_mode):
                 self._authored.add(status)
+
+    def put(self, path: str, replaced: os.stat_result | None, start: bytes) -> None:
+        """Give a name a whole new file, as an apply does. ``start`` is long enough for a git config."""
+        if replaced is not None:
+            self._check_existing(path, replaced)
+            self._databases.writing(path, replaced, replaced.st_size, None)
+        self.create(path, stat.S_IFREG)
+        if self._rules.protecting(path, False) == git.CONFIG:
+            self._check_config(start)
+
+    def authored(self, path: str, status: os.stat_result) -> None:
+        """Call this after ``put``, with the status of the new file."""
+        if self._rules.protecting(path, False) in AUTHORABLE:
+            self._authored.add(status)
+
+    def may_share_contents(self, path: str) -> bool:
+        """Whether ``path`` may be a hard link."""
+        return not is_notebook(path) and not self._rules.covering(path)
+
+    def close(self) -> None:
+        self._lock.close()
 
     def opened(self, path: str, fd: int) -> None:
         self._databases.opened(path, os.fstat(fd))
@@ -213,14 +234,14 @@ class ProjectGuard(ReadOnlyProjectGuard):
         if rule and (status.st_nlink > 1 or not stat.S_ISREG(status.st_mode)):
             raise Refusal(rule, "cannot become a protected kind of file, as it is a link")
         if rule == git.CONFIG:
-            self._check_config(read_at(self._share.fd, old, git.MAX_CONFIG + 1))
+            self._check_config(read_at(self._share.root, old, git.MAX_CONFIG + 1))
 
     def _check_contents(self, old: str, new: str, notebooks: list[str]) -> Iterator[tuple[str, str]]:
         """Check every entry of a folder that is moved. Yields the new path and the target of each link.
 
         The new path of each notebook is added to ``notebooks``.
         """
-        for count, (path, entry) in enumerate(walk(self._share.fd, old, strict=True)):
+        for count, (path, entry) in enumerate(walk(self._share.root, old, strict=True)):
             arrival, is_folder = checked_path(new + path[len(old) :]), entry.is_dir(follow_symlinks=False)
             if count >= _MAX_MOVED:
                 raise wire.error(errno.EXDEV)
@@ -268,7 +289,7 @@ class ProjectGuard(ReadOnlyProjectGuard):
             return True
         if self._name_counts is None:  # The project is walked at most once in each cell.
             self._name_counts, deadline = Counter(), time.monotonic() + WALK_TIMEOUT
-            for path, entry in islice(walk(self._share.fd, ""), _MAX_COUNTED):
+            for path, entry in islice(walk(self._share.root, ""), _MAX_COUNTED):
                 if time.monotonic() > deadline:
                     break
                 is_plain = entry.is_file(follow_symlinks=False) and not is_notebook(path)

@@ -34,6 +34,10 @@ class ProjectLock:
     def __exit__(self, *details: object) -> None:
         locks.release(self._folder)
 
+    def close(self) -> None:
+        for fd in filter(None, (self._folder, self._tokens)):
+            os.close(fd)
+
     def others_changed_links(self) -> bool:
         """Whether another gate changed a link since the last call. Returns True if that is unknown."""
         seen, self._seen = self._seen, self._token()

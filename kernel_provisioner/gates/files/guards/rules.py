@@ -47,7 +47,7 @@ class Anchors:
 class Rules:
     def __init__(self, share: Share, policy: Policy, outer: "tuple[Rules, str] | None" = None) -> None:
         """``outer`` gives the rules of a share that holds this one, and this one's path there."""
-        self._root = share.fd
+        self._root = share.root
         self._outer = outer
         self._hide = Patterns(policy.hide, BUILT_IN_HIDDEN)
         # This pattern exempts authored files, so it must not take the place of a stricter rule that also

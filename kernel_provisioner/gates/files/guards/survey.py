@@ -33,7 +33,7 @@ class Survey:
         self._note = note
         self._waited = False
         self.others: list[Survey] = []  # Of the project and the writable mounts, where a link may lead.
-        self.view = partial(target_at, share.fd)
+        self.view = partial(target_at, share.root)
         self.restart()
 
     def restart(self) -> None:
@@ -75,7 +75,7 @@ class Survey:
         found: dict[str, str] = {}
         for top in repositories.enclosing(self._share.path):
             self._anchor_git(top)
-        for path, entry in walk(self._share.fd, "", enter=self._is_worth_entering):
+        for path, entry in walk(self._share.root, "", enter=self._is_worth_entering):
             with suppress(OSError):  # The entry was removed, or the guest cannot read it either.
                 if entry.is_symlink() and (target := self.view(path)) is not None:
                     destination, trail = follow(self._share.path, path, target, self.view)

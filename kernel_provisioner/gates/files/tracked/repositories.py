@@ -12,7 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ....system.symlinks import join, relative
-from ..beneath import open_at, status_at
+from ..beneath import entries_at, open_at, status_at
 from ..guards.base import Refusal
 from ..guards.git import MAX_CONFIG
 from ..tree import Share, checked_path, inode_of
@@ -113,7 +113,7 @@ class Repositories:
 def _visible_status(share: Share, path: str) -> os.stat_result | None:
     """Return the status of ``path``, if the guest could look it up without following a link."""
     try:
-        status = status_at(share.fd, checked_path(path))
+        status = status_at(share.root, checked_path(path))
     except OSError:
         return None
     if status is None or share.guard.hiding(path, stat.S_ISDIR(status.st_mode)):
@@ -136,7 +136,7 @@ def _opened(share: Share, path: str, after_survey: bool = True) -> Iterator[int 
         with suppress(OSError, Refusal):
             if after_survey or status.st_nlink > 1:
                 share.guard.read(path, inode_of(status))
-            fd = open_at(share.fd, path)
+            fd = open_at(share.root, path)
     if fd is None or status is None:
         yield None
         return
@@ -170,14 +170,9 @@ def _packs(share: Share, folder: str) -> Iterator[str]:
     if _visible_status(share, folder) is None:
         return
     try:
-        fd = open_at(share.fd, folder, os.O_RDONLY | os.O_DIRECTORY)
+        names = [entry.name for entry in islice(entries_at(share.root, folder), _MAX_PACK_FILES)]
     except OSError:
         return
-    try:
-        with os.scandir(fd) as entries:
-            names = [entry.name for entry in islice(entries, _MAX_PACK_FILES)]
-    finally:
-        os.close(fd)
     packs = [name.removesuffix(".idx") for name in names if name.endswith(".idx")]
     yield from packs[: objects.MAX_PACKS]
     if len(packs) > objects.MAX_PACKS:

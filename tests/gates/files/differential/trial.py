@@ -93,7 +93,10 @@ class Trial:
             self._guest("leave")
             self._cell()
         if self.in_project:
-            same_pictures("contents", picture(self.folder), picture(self.plain_folder))
+            self.check_contents()
+
+    def check_contents(self):
+        same_pictures("contents", picture(self.folder), picture(self.plain_folder))
 
     def _prepare(self):
         for host, folder in zip(self.hosts, (self.folder, self.plain_folder), strict=True):
