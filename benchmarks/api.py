@@ -1,12 +1,15 @@
-"""The Python API: from nothing to a first result."""
+"""The Python API and `jupyter sandbox run`: from nothing to a first result."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from kernel_provisioner import Sandbox
 from kernel_provisioner.policy import Policy
 
-from .harness import Bench, Kernel
+from .harness import Bench, Kernel, timed
 from .rows import Row
 
 _POOL = Policy().pool_size
@@ -32,3 +35,21 @@ def api(bench: Bench) -> Iterator[Row]:
 
     ours, theirs = bench.in_turns(10, sandboxed, plain)
     yield Row("`Sandbox()` to its first result, from the pool", ours, theirs, ratio=0.17)
+
+
+def command(bench: Bench) -> Iterator[Row]:
+    """The whole command, from its own Python's start to its sandbox's end."""
+    project, argv = bench.project(), [sys.executable, "-m", "kernel_provisioner.cli", "run", "--", "true"]
+
+    def sandboxed() -> float:
+        run = partial(subprocess.run, cwd=project, stdin=subprocess.DEVNULL, check=True)
+        seconds = timed(lambda: run(argv))
+        bench.settle(_POOL)
+        return seconds
+
+    def plain() -> float:
+        with Kernel(None, project) as kernel:
+            return kernel.start_time
+
+    ours, theirs = bench.in_turns(10, sandboxed, plain)
+    yield Row("`jupyter-sandbox run -- true`, from the pool", ours, theirs, ratio=1)

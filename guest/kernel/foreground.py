@@ -28,7 +28,7 @@ from . import commands
 _BLOCK = 1 << 18
 _PIPE = 1 << 20  # The most that a pipe holds, and so the most that a command can have left in one.
 # Seconds that the output of what the command left running is waited for. A `tee` may still be writing.
-_STRAGGLERS = {"terminal": 0.05, "stdout": 0.5, "stderr": 0.5}
+_STRAGGLERS = {"terminal": 0.05, "stdout": 2.0, "stderr": 2.0}
 _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
 _IUTF8 = 0o40000
 
@@ -36,7 +36,7 @@ _IUTF8 = 0o40000
 def run(
     name: str, argv: list[str], layout: list[str], size: list[int], variables: dict[str, str]
 ) -> dict[str, Any]:
-    """Returns its ``status``, and how many bytes were ``sent`` on each stream."""
+    """Returns its ``status``, the bytes ``sent`` on each stream, and whether a pipe was ``left`` open."""
     with ExitStack() as stack:
         with commands.listen(name) as listener:
             streams = {each: commands.accept(listener) for each in dict.fromkeys(["orders", *layout])}
@@ -61,7 +61,7 @@ def run(
         except BaseException:
             command.signal(signal.SIGKILL)
             raise
-        return {"status": status, "sent": command.sent}
+        return {"status": status, "sent": command.sent, "left": command.left}
 
 
 def _thread(work: Callable[..., None], *arguments: Any) -> threading.Thread:
@@ -135,6 +135,7 @@ def _copy_input(stream: socket.socket, fd: int, closes: bool) -> None:
 class _Command:
     def __init__(self, process: subprocess.Popen[bytes], terminal: int | None) -> None:
         self.sent: dict[str, int] = {}
+        self.left = False
         self._process, self._terminal = process, terminal
         self._ended, self._end = os.pipe()
         self._held = False  # The caller has stopped it.
@@ -190,9 +191,10 @@ class _Command:
                 pass
             poller.unregister(self._ended)
             last = self.sent[name] + 4 * _PIPE
-            while self.sent[name] < last:
+            while True:
                 began = time.monotonic()
-                if not poller.poll(max(0.0, patience) * 1000):
+                if self.sent[name] > last or not poller.poll(max(0.0, patience) * 1000):
+                    self.left = self.left or name != "terminal"
                     break
                 patience -= time.monotonic() - began
                 if not move():

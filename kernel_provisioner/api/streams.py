@@ -34,9 +34,9 @@ class Streams:
             try:
                 connection = await wardens.open_stream(address, request)
             except SandboxError as error:
-                if remembered and error.code is Code.GONE:  # After a restart there is another warden.
-                    continue
                 if error.code is not Code.NOT_FOUND:
+                    if remembered:  # It may have been restarted or paused since.
+                        continue
                     raise
                 connection = None
             self._address = address

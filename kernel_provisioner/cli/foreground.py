@@ -37,6 +37,7 @@ _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 class Ended(msgspec.Struct):
     status: Annotated[int, msgspec.Meta(ge=-127, le=255)]
     sent: Annotated[dict[str, int], msgspec.Meta(max_length=2)]
+    left: bool
 
 
 class Foreground:
@@ -98,7 +99,8 @@ class Foreground:
             return FAILED, ["The command's output was cut before its end."]
         if self._streams.failures:
             return FAILED, self._streams.failures
-        return 128 - ended.status if ended.status < 0 else ended.status, []
+        left = ["A process that the command left running still held its output, and was ended."]
+        return 128 - ended.status if ended.status < 0 else ended.status, left * ended.left
 
     async def _connect(self, cell: Cell) -> None:
         connections = {}

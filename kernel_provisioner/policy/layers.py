@@ -120,7 +120,9 @@ def _places(origins: Mapping[str, Origin], user_file: Path, home: Path) -> dict[
         elif origin.layer == "traitlets":
             found[name] = "Jupyter's configuration, after `c.SandboxProvisioner.`"
         elif origin.layer == "kernelspec":
-            found[name] = "this kernel's own settings (its kernelspec, or the arguments of `Sandbox`)"
+            found[name] = (
+                "this kernel's own settings (its kernelspec, or the arguments of `Sandbox` or `run`)"
+            )
     return found
 
 

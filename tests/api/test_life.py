@@ -24,7 +24,8 @@ from tests.leftovers import Footprint
 pytestmark = pytest.mark.usefixtures("sandbox_home")
 
 FOREVER = "import time; print('began', flush=True)\nwhile True: time.sleep(0.01)"
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("python.md", "processes.md"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.S)
 
 
 def running():

@@ -95,12 +95,13 @@ def test_it_works_in_this_folder_of_the_project_and_is_logged_and_undone(project
         (["/dev/null"], 126, "Permission denied"),
         (["--cell-timeout", "0.5s", "sleep", "600"], 124, "cell_timeout of 0.5s"),
         (["sh", "-c", "kill -9 $PPID; sleep 600"], 125, "SandboxLost"),
+        (["sh", "-c", "sleep 600 &"], 0, "left running"),
         (["--project", "/", "true"], 125, "cannot be the project"),
         (["--memory", "much", "true"], 125, "memory"),
         ([], 2, "COMMAND"),
     ],
 )
-def test_each_way_of_not_running_has_its_status_and_a_reason(arguments, status, said):
+def test_each_way_of_ending_has_its_status_and_a_reason(arguments, status, said):
     done = run(*arguments)
     assert (done.returncode, done.stdout) == (status, b"") and said in done.stderr.decode()
     assert b"Traceback" not in done.stderr

@@ -394,6 +394,22 @@ def test_the_python_api_works(service, alice):
     assert result.stdout == "42 True ['new']\n", result.stderr
 
 
+def test_a_command_runs_with_background_processes_and_transfers(alice):
+    code = """if True:
+        from kernel_provisioner import Sandbox
+        with Sandbox(".") as box:
+            process = box.spawn("cat > /tmp/said")
+            process.write("spawned")
+            process.close_stdin()
+            process.wait()
+            box.download("/tmp/said", "said")
+    """
+    result = alice.run(alice.python, "-c", code)
+    assert result.returncode == 0, result.stderr
+    result = alice.run(alice.python, "-m", "kernel_provisioner.cli", "run", "sh", "-c", "cat said; exit 3")
+    assert (result.returncode, result.stdout) == (3, "spawned"), result.stderr
+
+
 def test_a_notebook_that_a_sandbox_wrote_is_marked_for_papermill_and_the_command(alice):
     alice.cell(alice.id, "import nbformat; nbformat.write(nbformat.v4.new_notebook(), 'made.ipynb')")
     run = alice.run(alice.python, "-m", "papermill", "-k", "python3", "-l", "python", "made.ipynb", "-")
