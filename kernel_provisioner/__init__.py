@@ -24,6 +24,7 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxError",
+    "SandboxInfo",
     "SandboxProvisioner",
     "Transfer",
     "UndoResult",
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         ProcessOutput,
         Result,
         Sandbox,
+        SandboxInfo,
         Transfer,
         UndoResult,
     )

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,11 +14,13 @@ from traitlets import Any as AnyTrait
 from traitlets.config import LoggingConfigurable
 
 from .client.endpoints import PORT_NAMES, Endpoints
-from .client.launch import describe, working_folder
+from .client.launch import describe, unasked, working_folder
 from .client.lease import Lease
 from .client.stand_in import StandIn
 from .errors import SandboxError
 from .policy import SETTINGS
+from .protocol.launch import Order
+from .storage import records
 
 # The manager looks every 0.1 s for a kernel that it has asked to go. Waiting here lets it see that at once.
 _EXIT_PATIENCE = 0.5
@@ -50,8 +53,9 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         super().__init__(**own)
         self._kernelspec_settings = {name: value for name, value in kwargs.items() if name not in own}
         self._lease: Lease | None = None
+        self._hold: records.Hold | None = None
         self._endpoints: Endpoints | None = None
-        self._launched = self._leaving = False
+        self._launched = self._leaving = self._has_started = False
         #: It is set while the kernel has no sandbox because its last restart failed.
         self.stand_in: StandIn | None = None
 
@@ -70,10 +74,11 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         self._stop_stand_in()
         environ = {**os.environ, **kwargs["env"]}
         try:
+            folder = working_folder(kwargs.get("cwd"))
             state, order, claim = await asyncio.to_thread(
                 describe,
                 str(self.kernel_id),
-                working_folder(kwargs.get("cwd")),
+                folder,
                 environ,
                 key=manager.session.key,
                 signature_scheme=manager.session.signature_scheme,
@@ -84,7 +89,9 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
             claim = msgspec.structs.replace(claim, in_server=_is_a_servers(manager))
             endpoints = self._bind(manager)
             self._lease = self._lease or Lease(state)
+            self._hold, self._state = await asyncio.to_thread(records.Hold, state, claim.id), state
             await self._lease.launch(order, claim, endpoints.listeners)
+            await asyncio.to_thread(records.write, state, claim.id, self._record(folder, order, environ))
         except BaseException as error:
             # After a failed restart the lease stays, and scratch space with it, for the next try.
             if not (restarting and isinstance(error, SandboxError)):
@@ -96,10 +103,21 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 raise
             self.log.error("Kernel %s has no sandbox after its restart. %s", self.kernel_id, error)
             self.stand_in = StandIn(self._bind(manager), manager.session, str(error))
-        self._launched, self._leaving = True, False
+        self._launched, self._has_started, self._leaving = True, True, False
         info: KernelConnectionInfo = manager.get_connection_info()
         self.connection_info = info
         return info
+
+    def _record(self, folder: Path, order: Order, environ: dict[str, str]) -> records.Record:
+        return records.Record(
+            str(folder),
+            self._kernelspec_settings | {"python": order.python},
+            unasked(environ),
+            from_jupyter=True,
+            notebook=environ.get("JPY_SESSION_NAME"),
+            traitlets={name: value for name, value in self._traitlets().items() if value is not None},
+            kernelspec_env=dict(self.kernel_spec.env),
+        )
 
     def _traitlets(self) -> dict[str, Any]:
         """With the names that match no trait, which traitlets only warns of: a misspelt limit is no limit."""
@@ -158,8 +176,14 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         self._stop_stand_in()
         if not restart:
             self._launched = False
+            is_left_to_us = not (self._lease and self._lease.is_open and self._has_started)
+            hold, self._hold = self._hold, None
+            if hold:
+                hold.release()
             self._close_lease()
             self._close_endpoints()
+            if hold and is_left_to_us:  # Otherwise the supervisor does it, once the sandbox has ended.
+                records.forget(self._state, str(self.kernel_id))
 
     def _stop_stand_in(self) -> None:
         if self.stand_in:

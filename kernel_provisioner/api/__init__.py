@@ -22,6 +22,7 @@ from .results import (
     Image,
     Port,
     Result,
+    SandboxInfo,
     Transfer,
     UndoResult,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "ProcessOutput",
     "Result",
     "Sandbox",
+    "SandboxInfo",
     "Transfer",
     "UndoResult",
 ]

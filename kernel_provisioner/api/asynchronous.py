@@ -12,13 +12,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from ..errors import SandboxError
+from ..errors import Code, SandboxError
 from . import arguments, calls, processes, transfers
 from .arguments import Command, Size, Variables
 from .asking import OnAsk
-from .channels import Cell
+from .channels import Cell, Replayed
 from .history import Paths
 from .kernel import Kernel
+from .listing import AsyncListing, Labels, checked_labels
 from .outputs import Outputs, error_of
 from .processes import AsyncProcess
 from .results import CellError, Change, FileInfo, Forward, Output, Port, Result, Transfer, UndoResult
@@ -36,7 +37,7 @@ _NOTE = "[sandbox] "
 _MAX_NOTES = 20  # Held for the next result.
 
 
-class AsyncSandbox:
+class AsyncSandbox(AsyncListing):
     """A sandboxed Python kernel. It starts on entering ``async with``, and is destroyed on leaving it.
 
     The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
@@ -46,10 +47,14 @@ class AsyncSandbox:
     coroutine function, gets a ``HostRequest``, and returns True, False, "kernel" or "always".
     """
 
-    def __init__(self, project: PathName | None = None, *, on_ask: OnAsk = None, **settings: Any) -> None:
+    def __init__(
+        self, project: PathName | None = None, *, on_ask: OnAsk = None, labels: Labels = None, **settings: Any
+    ) -> None:
         if on_ask is not None and not callable(on_ask):
             raise TypeError(f"on_ask must be a function, not {type(on_ask).__name__}.")
-        self._kernel = Kernel(checked({"project": project, **settings}, "Sandbox"), on_ask)
+        self._kernel = Kernel(
+            checked({"project": project, **settings}, "Sandbox"), checked_labels(labels), on_ask
+        )
         self._notes: list[str] = []
 
     @cached_property
@@ -68,6 +73,21 @@ class AsyncSandbox:
         project = self._kernel.launch.claim.project
         return Path(project) if project else None
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._kernel.labels)
+
+    @classmethod
+    async def connect(cls, id: str, *, on_ask: OnAsk = None) -> Self:
+        """A further handle of one of this user's sandboxes, which is resumed if it is paused."""
+        box = cls(on_ask=on_ask)
+        await box._kernel.connect(arguments.text(id, "id"))
+        return box
+
+    async def detach(self) -> None:
+        """Let the sandbox outlive this handle, its block and this process. The handle goes on working."""
+        await self._kernel.detach()
+
     async def start(self) -> Self:
         await self._kernel.start()
         return self
@@ -80,7 +100,7 @@ class AsyncSandbox:
         return await self.start()
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        await self._kernel.leave_block()
 
     # Code
 
@@ -99,7 +119,9 @@ class AsyncSandbox:
         piece of text, and each output of any kind, as it arrives.
         """
         callbacks = {"stdout": on_stdout, "stderr": on_stderr, "output": on_output}
-        result, _ = await self._call(Cell(_bounded(code), history=True), timeout, callbacks, pager=True)
+        result, _ = await self._call(
+            Cell(_bounded(code), history=True).keep("run"), timeout, callbacks, pager=True
+        )
         return result
 
     async def shell(
@@ -118,14 +140,37 @@ class AsyncSandbox:
         ``cwd`` starts at the project. ``env`` adds variables, and ``stdin`` is all of its input.
         """
         folder = self._inside("" if cwd is None else cwd, "cwd")
-        cell = _command_cell("shell", command, env, stdin, folder)
+        cell = _command_cell("shell", command, env, stdin, folder).keep("shell")
         result, answer = await self._call(cell, timeout, {"stdout": on_stdout, "stderr": on_stderr})
-        if result.error:  # Its traceback would show our code, not the caller's.
-            return replace(result, error=_bare(result.error.name, result.error.value))
-        try:
-            return replace(result, exit_code=calls.exit_code(answer, folder))
-        except (OSError, SandboxError) as error:
-            return replace(result, error=_bare("OSError", str(error)))
+        return _of_shell(result, answer, folder)
+
+    async def result(
+        self,
+        cell: int | None = None,
+        *,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+        on_output: OnOutput = None,
+    ) -> Result | None:
+        """Wait for the result of any caller's latest ``run`` or ``shell``, or of the one that was ``cell``.
+
+        The callbacks get its output from the start. It is None if there has been no such call.
+        """
+        if cell is not None and (type(cell) is not int or cell < 1):
+            raise ValueError(f"cell must be a cell's number, not {cell!r}.")
+        self._kernel.check_open()
+        history = self._kernel.history
+        start = await asyncio.to_thread(history.start_of, cell) if cell else None
+        replayed = Replayed(start["cell_id"] if start else "" if cell else None)
+        callbacks = {"stdout": on_stdout, "stderr": on_stderr, "output": on_output}
+        result, answer = await self._call(replayed, None, callbacks)
+        if not replayed.kind and not result.error:
+            if cell:
+                raise SandboxError(f"No result of cell {cell} is kept.", code=Code.NOT_FOUND)
+            return None
+        events = await asyncio.to_thread(history.earlier_events, replayed.id)
+        result = replace(result, cell=events.cell, events=events.records, events_cut=events.cut)
+        return _of_shell(result, answer, "") if replayed.kind == "shell" else result
 
     async def spawn(
         self,
@@ -170,7 +215,8 @@ class AsyncSandbox:
 
         async with kernel.turn():
             seconds, note = (None, None) if timeout is None else kernel.launch.timeout(timeout)
-            notes, self._notes = [*self._notes, *([f"{_NOTE}{note}\n"] if note else [])], []
+            said, kernel.attachment.notes = [*kernel.attachment.notes, *filter(None, [note])], []
+            notes, self._notes = [*self._notes, *(f"{_NOTE}{each}\n" for each in said)], []
             await kernel.begin(cell, seconds)
             if notes:
                 await show("stream", {"name": "stderr", "text": "".join(notes)})
@@ -178,6 +224,7 @@ class AsyncSandbox:
                 await show(message.type, message.content)
             reply = cell.reply.content if cell.reply else {}
             pages = [each["data"] for each in reply.get("payload", ()) if each["source"] == "page"]
+            pager |= isinstance(cell, Replayed) and cell.kind == "run"
             room = kernel.launch.claim.policy.max_output
             if pager and room is not None and len(str(pages)) > room:
                 await show("stream", {"name": "stderr", "text": f"{_NOTE}A page past max_output is cut.\n"})
@@ -376,6 +423,15 @@ def _command_cell(name: str, command: Command, env: Variables, stdin: object, *m
     if any(len(each) > calls.MAX_FILE for each in buffers):
         raise ValueError(f"stdin and env can be up to {calls.MAX_FILE >> 20} MiB. Upload more as a file.")
     return Cell(calls.code(name, line, *more), history=False, buffers=buffers)
+
+
+def _of_shell(result: Result, answer: str, folder: str) -> Result:
+    if result.error:  # Its traceback would show our code, not the caller's.
+        return replace(result, error=_bare(result.error.name, result.error.value))
+    try:
+        return replace(result, exit_code=calls.exit_code(answer, folder))
+    except (OSError, SandboxError) as error:
+        return replace(result, error=_bare("OSError", str(error)))
 
 
 def _bare(name: str, value: str) -> CellError:

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ..errors import SandboxError
+from . import arguments
 from .arguments import Command, Size, Variables
 from .asking import OnAsk, on_a_thread
 from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
 from .history import Paths
 from .kernel import CLOSED
+from .listing import Labels, Listing
 from .processes import Process
 from .results import Change, FileInfo, Forward, Port, Result, Transfer, UndoResult
 from .transfers import Place
@@ -49,7 +51,7 @@ class _Loop:
         self._loop.set_default_executor(_SameThread())
         self._stopping = asyncio.Event()
         self._lock = threading.RLock()
-        self._stopped = False
+        self._stopped = self._for_good = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(box,), name="jupyter-sandbox", daemon=True)
         self._thread.start()
@@ -57,7 +59,7 @@ class _Loop:
     def _run(self, box: AsyncSandbox) -> None:
         async def main() -> None:
             await self._stopping.wait()
-            await box.close()
+            await box._kernel.close(self._for_good or box._kernel.ends_with_handle)
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
                 await asyncio.wait(others)
 
@@ -75,11 +77,15 @@ class _Loop:
         work.close()
         raise SandboxError("A sandbox can be used only by the process that made it." if forked else CLOSED)
 
-    def stop(self) -> None:
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped or os.getpid() != self._pid
+
+    def stop(self, for_good: bool) -> None:
         if os.getpid() == self._pid:
             with self._lock:
                 if not self._stopped:
-                    self._stopped = True
+                    self._stopped, self._for_good = True, for_good
                     self._loop.call_soon_threadsafe(self._stopping.set)
 
     def join(self) -> None:
@@ -87,12 +93,12 @@ class _Loop:
 
     def finalize(self) -> None:
         """The garbage collector calls this on any thread, perhaps holding a lock that the loop needs."""
-        self.stop()
+        self.stop(for_good=False)
         if threading.current_thread() is not self._thread:
             self._thread.join(_FINALIZING)
 
 
-class Sandbox:
+class Sandbox(Listing):
     """A sandboxed Python kernel. It starts at once, and is destroyed on leaving a ``with`` block.
 
     The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
@@ -103,17 +109,29 @@ class Sandbox:
     thread of its own, gets a ``HostRequest``, and returns True, False, "kernel" or "always".
     """
 
-    def __init__(self, project: PathName | None = None, *, on_ask: OnAsk = None, **settings: Any) -> None:
-        self._box = AsyncSandbox(
-            project, on_ask=on_a_thread(on_ask) if callable(on_ask) else on_ask, **settings
-        )
+    def __init__(
+        self, project: PathName | None = None, *, on_ask: OnAsk = None, labels: Labels = None, **settings: Any
+    ) -> None:
+        box = AsyncSandbox(project, on_ask=_threaded(on_ask), labels=labels, **settings)
+        self._open(box, box.start())
+
+    @classmethod
+    def connect(cls, id: str, *, on_ask: OnAsk = None) -> Self:
+        """A further handle of one of this user's sandboxes, which is resumed if it is paused."""
+        handle, box = cls.__new__(cls), AsyncSandbox(on_ask=_threaded(on_ask))
+        handle._open(box, box._kernel.connect(arguments.text(id, "id")))
+        return handle
+
+    def _open(self, box: AsyncSandbox, opening: Coroutine[Any, Any, object]) -> None:
+        self._box = box
         self._loop = _Loop(self._box)
         # The program's own exit handlers may still use it. After the exit, the warden shuts the kernel down.
         weakref.finalize(self, self._loop.finalize).atexit = False
         try:
-            self._wait(self._box.start())
+            self._wait(opening)
         except BaseException:
-            self.close()
+            self._loop.stop(for_good=False)
+            self._loop.join()
             raise
 
     @property
@@ -126,16 +144,27 @@ class Sandbox:
         """The shared folder, which has this path inside too. None if ``project_mode`` is ``none``."""
         return self._box.project
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._box.labels
+
+    def detach(self) -> None:
+        """Let the sandbox outlive this handle, its block and this process. The handle goes on working."""
+        self._wait(self._box.detach())
+
     def close(self) -> None:
         """Let the kernel exit, then destroy the sandbox and a temporary project. It may be called twice."""
-        self._loop.stop()
+        self._loop.stop(for_good=True)
         self._loop.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if not self._box._kernel.stays:
+            self.close()
+        elif not self._loop.is_stopped:
+            self._wait(self._box._kernel.leave_block())
 
     def _wait(self, work: Coroutine[Any, Any, T], errands: _Errands | None = None) -> T:
         waiting: _Errands = errands or queue.SimpleQueue()
@@ -153,8 +182,8 @@ class Sandbox:
             raise SandboxError(CLOSED) from None
 
     def _stream(
-        self, call: Callable[..., Coroutine[Any, Any, Result]], **callbacks: Callable[[Any], object] | None
-    ) -> Result:
+        self, call: Callable[..., Coroutine[Any, Any, T]], **callbacks: Callable[[Any], object] | None
+    ) -> T:
         """Callbacks run on the caller's thread: what they print and raise belongs there."""
         errands: _Errands = queue.SimpleQueue()
 
@@ -219,6 +248,21 @@ class Sandbox:
     def process(self, id: str) -> Process:
         """One of ``processes``, by its ``id``."""
         return Process(self._wait(self._box.process(id)), self._wait)
+
+    def result(
+        self,
+        cell: int | None = None,
+        *,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+        on_output: OnOutput = None,
+    ) -> Result | None:
+        """Wait for the result of any caller's latest ``run`` or ``shell``, or of the one that was ``cell``.
+
+        The callbacks get its output from the start. It is None if there has been no such call.
+        """
+        call = partial(self._box.result, cell)
+        return self._stream(call, on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
 
     def interrupt(self) -> None:
         """Stop the call that is running, as a timeout would. Its error is ``KeyboardInterrupt``."""
@@ -303,3 +347,7 @@ class Sandbox:
         sandbox that has expired or that someone has killed stays ended.
         """
         self._wait(self._box.restart(keep_clocks=keep_clocks))
+
+
+def _threaded(on_ask: OnAsk) -> OnAsk:
+    return on_a_thread(on_ask) if callable(on_ask) else on_ask

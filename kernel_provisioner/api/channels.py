@@ -1,20 +1,24 @@
 """A client of one sandbox's channels gate.
 
-It speaks ZMTP on Unix sockets that have no name by the time the sandbox starts. So nobody else can connect,
-and there is no reconnecting to wait for: when a socket closes, the sandbox has ended.
+It speaks ZMTP on Unix sockets in the kernel's record, which only its user can reach. Each sandbox gets new
+ones, so there is no reconnecting to wait for: when a socket closes, that sandbox has ended.
 """
 
 import asyncio
+import os
+import select
 import socket
-import tempfile
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from typing import Self
 
-from ..gates.channels import zmtp
+from ..errors import Code, SandboxError
+from ..gates.channels import replay, zmtp
 from ..gates.channels.clients import CHANNELS
 from ..gates.channels.messages import Malformed, Message, Signer
 from ..ipc import sockets
@@ -22,6 +26,8 @@ from ..ipc import sockets
 # Seconds of silence after which a cell that has its reply or its `idle` is taken to be over. The gate sends
 # no reply where the kernel sent none, and drops messages for a client that is far behind.
 _STRAGGLER = 5.0
+_WELCOME = 60.0  # Seconds for a warden to take a new connection.
+_USED = ("shell", "iopub")
 
 
 class Cell:
@@ -53,6 +59,11 @@ class Cell:
         self._changed = asyncio.Event()
         self._idle = False
         self._straggler: asyncio.TimerHandle | None = None
+
+    def keep(self, kind: str) -> Self:
+        """Have the gate keep this cell's messages, for a ``Replayed``."""
+        self.request.metadata[replay.KEEP] = kind
+        return self
 
     def take(self, message: Message) -> None:
         if self.over.is_set():
@@ -86,6 +97,24 @@ class Cell:
                 await self._changed.wait()
 
 
+class Replayed(Cell):
+    """The messages of a cell that any caller has sent, by its id or else the latest. It runs nothing."""
+
+    def __init__(self, cell_id: str | None) -> None:
+        super().__init__("", history=False)
+        self.kind: str | None = None  # It stays None if the gate has no such cell.
+        self.request = Message(self.request.header | {"msg_type": replay.REPLAY}, content={"id": cell_id})
+
+    def take(self, message: Message) -> None:
+        if message.type != replay.REPLAYING:
+            super().take(message)
+        elif message.content:
+            self.id, self.kind = message.content["id"], message.content["kind"]
+        else:
+            self.reply = Message(message.header, content={"status": "ok"})
+            self.end()
+
+
 class _Channel(asyncio.Protocol):
     def __init__(self, on_frames: Callable[[zmtp.Frames], None], on_close: Callable[[], None]) -> None:
         self._decoder = zmtp.Decoder()
@@ -101,27 +130,47 @@ class _Channel(asyncio.Protocol):
 
 
 class Channels:
-    """Hand ``listeners`` to the launch between ``connect`` and ``ready``. One cell runs at a time."""
+    """For a new sandbox: ``listen``, ``connect``, hand ``listeners`` to the launch, and wait for ``ready``.
 
-    def __init__(self, key: bytes) -> None:
+    One cell runs at a time.
+    """
+
+    def __init__(self, key: bytes, folder: Path) -> None:
         self.listeners: list[socket.socket] = []
         self.closed = asyncio.Event()
+        self.on_close: Callable[[], None] = lambda: None
         self._signer = Signer(key)
+        self._folder = folder
+        self._sockets: list[socket.socket] = []
         self._transports: list[asyncio.Transport] = []
         self._open = 0
+        self._pid = os.getpid()
         self._subscribed = asyncio.Event()
         self._cell: Cell | None = None
 
+    @property
+    def is_up(self) -> bool:
+        """This knows of an end that the event loop has not come to yet."""
+        if self.closed.is_set() or not self._sockets or self._sockets[0].fileno() < 0:
+            return False
+        poller = select.poll()
+        poller.register(self._sockets[0], select.POLLRDHUP)
+        return not poller.poll(0)
+
+    def listen(self) -> None:
+        for name in CHANNELS:
+            (self._folder / name).unlink(missing_ok=True)
+            self.listeners.append(sockets.listen(self._folder / name))
+            if name not in _USED:
+                (self._folder / name).unlink()
+
     async def connect(self) -> None:
-        with tempfile.TemporaryDirectory(prefix="jupyter-sandbox-sockets-") as folder:
-            for name in CHANNELS:
-                self.listeners.append(sockets.listen(Path(folder, name)))
-            shell, iopub = (sockets.connect(Path(folder, name)) for name in ("shell", "iopub"))
-        shell.sendall(zmtp.hello(b"DEALER"))
-        iopub.sendall(zmtp.hello(b"SUB") + zmtp.encode([b"\x01"]))
-        for each in (shell, iopub):
+        greetings = zmtp.hello(b"DEALER"), zmtp.hello(b"SUB") + zmtp.encode([b"\x01"])
+        for name, greeting in zip(_USED, greetings, strict=True):
+            self._sockets.append(each := sockets.connect(self._folder / name))
+            each.sendall(greeting)
             transport, _ = await asyncio.get_running_loop().create_unix_connection(
-                lambda: _Channel(self._received, self._lost), sock=each
+                partial(_Channel, partial(self._received, name), self._lost), sock=each
             )
             self._transports.append(transport)
             self._open += 1
@@ -129,7 +178,17 @@ class Channels:
     async def ready(self) -> None:
         """Wait until no output can be missed."""
         self._close_listeners()
-        await self._subscribed.wait()
+        try:
+            async with asyncio.timeout(_WELCOME):
+                await self._subscribed.wait()
+        except TimeoutError:
+            raise SandboxError(f"The sandbox did not answer in {_WELCOME:g} s.", code=Code.TIMEOUT) from None
+
+    def abandon(self) -> None:
+        """Have the event loop close the channels. Any thread may call this."""
+        for each in self._sockets if os.getpid() == self._pid else ():
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def send(self, cell: Cell) -> None:
         self._cell = cell
@@ -149,11 +208,13 @@ class Channels:
         while self.listeners:
             self.listeners.pop().close()
 
-    def _received(self, frames: zmtp.Frames) -> None:
+    def _received(self, channel: str, frames: zmtp.Frames) -> None:
         with suppress(Malformed):
             message = self._signer.unpack(frames)
             if message.type == "iopub_welcome":
                 self._subscribed.set()
+            elif isinstance(self._cell, Replayed) and channel != "shell":
+                pass  # A replay comes whole on the shell channel.
             elif self._cell and message.parent.get("msg_id") == self._cell.id and not message.cut:
                 self._cell.take(message)
 
@@ -165,5 +226,6 @@ class Channels:
     def _end(self) -> None:
         self.closed.set()
         self._subscribed.set()
+        self.on_close()
         if self._cell:
             self._cell.end()

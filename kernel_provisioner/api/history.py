@@ -69,6 +69,30 @@ class History:
                     break
         return found
 
+    def skip_to_end(self) -> None:
+        self._seen = 0 if self._is_deleted() else next(self._log().backwards(), {}).get("seq", 0)
+
+    def start_of(self, cell: int | None = None, cell_id: str | None = None) -> Record | None:
+        """The first record of a cell, by its number or its id, or else of the latest."""
+        for record in () if self._is_deleted() else self._log().backwards(where=Filter(("cell",), cell)):
+            if record.get("cell_id") and cell_id in (None, record["cell_id"]):
+                return record
+        return None
+
+    def earlier_events(self, cell_id: str) -> Events:
+        """As ``events``, for a cell that another caller may have sent."""
+        if not (start := self.start_of(cell_id=cell_id)):
+            return Events()
+        reader = History(self._state, self._id)
+        reader._seen = start["seq"] - 1
+        return reader.events(cell_id)
+
+    def last_words(self) -> str | None:
+        """Why the last sandbox ended, or None if the kernel has no log."""
+        if self._is_deleted():
+            return None
+        return str(next(self._log().backwards(where=Filter(("sandbox",))), {}).get("detail", "It was lost."))
+
     def ending(self) -> CellError:
         """Why a sandbox that no longer answers has ended."""
         last: Record = {"detail": f"Another program deleted its audit log in {self._state}."}

@@ -1,62 +1,60 @@
-"""One kernel id's life: its lease, its sandboxes one after another, and whose turn it is to run a cell."""
+"""One kernel id's life: one handle's hold on it, and whose turn it is to run a cell."""
 
 import asyncio
-import logging
-import os
-import signal
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
-from ..client.lease import Lease
-from ..client.settings import temporary_parent
+from ..client.state import state_home
 from ..control import sandboxes
 from ..errors import SandboxError
-from ..policy import PolicyError
-from .asking import Asker, OnAsk
-from .channels import Cell, Channels
+from ..storage.records import Record
+from ..system.paths import checked_name
+from .asking import OnAsk
+from .attachment import Attachment
+from .channels import Cell, Channels, Replayed
 from .history import History
-from .settings import Launch
-from .temporary import TemporaryProject
+from .settings import Launch, new_record
 
 T = TypeVar("T")
 
 CLOSED = "This sandbox has been closed. Make a new one."
 _BEGINNING = 1.0  # Seconds to wait for a cell to begin before stopping it: an idle kernel ignores SIGINT.
-_ENDING = 20.0  # Seconds that a sandbox has to end in an orderly way, and then once more when it is killed.
 # A control request can fail because the sandbox has just ended. Its channels then close within this time.
 _NOTICE = 2.0
-_KILLED = "Sandbox %s did not exit in time and was killed. Files that it had open may lack their last writes."
-
-_log = logging.getLogger(__name__)
 
 
 class Kernel:
-    launch: Launch
-    history: History
-
-    def __init__(self, settings: Mapping[str, Any], on_ask: OnAsk = None) -> None:
+    def __init__(self, settings: Mapping[str, Any], labels: dict[str, str], on_ask: OnAsk = None) -> None:
         self.id = str(uuid.uuid4())
+        self.labels = labels
         self.started = False
         self._settings = settings
         self._on_ask = on_ask
-        self._asker: Asker | None = None
-        self._key = os.urandom(16).hex().encode()
-        self._temporary: TemporaryProject | None = None
-        self._lease: Lease | None = None
-        self._channels: Channels | None = None
+        self._attachment: Attachment | None = None
+        self.stays = False  # This handle has detached the kernel, so the end of its block leaves it running.
         self._used: Channels | None = None
         self._cell: Cell | None = None
         self._turn = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
         # What goes on even if its caller is cancelled, and what the next cell must wait for.
-        self._chores: set[asyncio.Task[None]] = set()
-        self._launching = asyncio.Lock()
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._starting = asyncio.Lock()
         self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def attachment(self) -> Attachment:
+        assert self._attachment
+        return self._attachment
+
+    @property
+    def launch(self) -> Launch:
+        return self.attachment.launch
+
+    @property
+    def history(self) -> History:
+        return self.attachment.history
 
     @property
     def answers(self) -> bool:
@@ -65,6 +63,7 @@ class Kernel:
 
     async def control(self, act: Callable[[sandboxes.RunningSandbox], T]) -> T:
         self.check_open()
+        await self._reach()
         return await asyncio.to_thread(lambda: act(sandboxes.get(self.id, self.launch.state)))
 
     def check_open(self) -> None:
@@ -76,8 +75,8 @@ class Kernel:
         if not self.started:
             raise SandboxError("This sandbox has not been started. Use `async with`, or await its start().")
 
-    def _chore(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def done(task: asyncio.Task[None]) -> None:
+    def _chore(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def done(task: asyncio.Task[T]) -> None:
             self._chores.discard(task)
             if not task.cancelled():
                 task.exception()  # It is for the caller, if that still waits.
@@ -87,11 +86,11 @@ class Kernel:
         task.add_done_callback(done)
         return task
 
-    async def _see_through(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _see_through(self, work: Coroutine[Any, Any, T]) -> T:
         await asyncio.wait([task := self._chore(work)])
         if task.cancelled():
             raise SandboxError(CLOSED)
-        task.result()
+        return task.result()
 
     # Sandboxes
 
@@ -105,82 +104,72 @@ class Kernel:
             raise
 
     async def _start(self) -> None:
-        async with self._launching:
-            if self.started:
-                return
-            if "project" not in self._settings:
-                if self._settings.get("persist"):
-                    raise PolicyError("persist: a temporary project does not come back. Name a `project`.")
-                self._settings = {**self._settings, "persist": False}
-                self._temporary = TemporaryProject(await asyncio.to_thread(temporary_parent))
-            self._folder = self._temporary.path if self._temporary else Path(self._settings["project"])
-            launch = await asyncio.to_thread(Launch, self.id, self._key, self._folder, self._settings)
-            self.history = History(launch.state, self.id)
-            self._lease = Lease(launch.state)
-            await self._begin_sandbox(self._lease, launch, keep_clocks=False)
-            self.started = True
+        async with self._starting:
+            if not self.started:
+                state = await asyncio.to_thread(state_home)
+                record = await asyncio.to_thread(new_record, self._settings, self.labels)
+                self._attachment = Attachment(state, self.id, record, self._on_ask, made_it=True)
+                await self._attachment.start()
+                self.started = True
+
+    async def connect(self, kernel_id: str) -> None:
+        """Become a handle of a kernel that exists, in place of ``start``."""
+        state = await asyncio.to_thread(state_home)
+        self.id = checked_name(kernel_id)
+        self._attachment = attachment = Attachment(
+            state, self.id, Record("", {}), self._on_ask, made_it=False
+        )
+        try:
+            if not await attachment.reach():
+                raise attachment.ended()
+        except BaseException:
+            attachment.disconnect()
+            raise
+        self.labels, self.started = attachment.record.labels, True
+
+    async def _reach(self) -> None:
+        """Another caller may have restarted or paused the kernel, or this handle may have let go of it."""
+        if not self.attachment.is_up:
+            await self._see_through(self.attachment.reach())
 
     async def restart(self, keep_clocks: bool) -> None:
         self.check_open()
-        await self._see_through(self._restart(keep_clocks))
+        await self._see_through(self.attachment.restart(keep_clocks))
 
-    async def _restart(self, keep_clocks: bool) -> None:
-        async with self._launching:
-            assert self._lease
-            launch = await asyncio.to_thread(Launch, self.id, self._key, self._folder, self._settings)
-            await self._end_sandbox()
-            await asyncio.to_thread(self.history.restarting)
-            await self._begin_sandbox(self._lease, launch, keep_clocks)
+    async def detach(self) -> None:
+        self.check_open()
+        if not self.attachment.is_detached:
+            await self._see_through(self.attachment.detach())
+        self.stays = True
 
-    async def _begin_sandbox(self, lease: Lease, launch: Launch, keep_clocks: bool) -> None:
-        self._channels = channels = Channels(self._key)
-        try:
-            await channels.connect()
-            await lease.launch(
-                launch.order,
-                msgspec.structs.replace(launch.claim, keep_clocks=keep_clocks),
-                channels.listeners,
-            )
-            await channels.ready()
-            if self._on_ask and launch.claim.policy.unlisted_hosts == "ask":
-                self._asker = Asker(
-                    await asyncio.to_thread(sandboxes.get, self.id, launch.state), self._on_ask
-                )
-                await self._asker.start()
-        except BaseException:
-            channels.close()
-            raise
-        self.launch = launch
+    async def leave_block(self) -> None:
+        if not self.stays:
+            await self.close()
+        elif not self._closing:
+            async with self._turn:
+                await self._after_chores()
+                self.attachment.disconnect()
 
-    async def _end_sandbox(self) -> None:
-        if self._asker:
-            self._asker.stop()
-        if (lease := self._lease) and await lease.poll() is None:
-            lease.shut_down()
-            if (status := await lease.poll(_ENDING)) is None:
-                lease.signal(signal.SIGKILL)
-                await lease.poll(_ENDING)
-            if status in (None, -signal.SIGKILL):
-                _log.warning(_KILLED, self.id)
-        if self._channels:
-            self._channels.close()
+    @property
+    def ends_with_handle(self) -> bool:
+        return self._attachment is not None and self._attachment.is_owner
 
-    async def close(self) -> None:
-        self._closing = self._closing or asyncio.create_task(self._close())
+    async def close(self, for_good: bool = True) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close(for_good))
         await asyncio.shield(self._closing)
 
-    async def _close(self) -> None:
-        try:
-            for task in self._chores:
-                task.cancel()
-            if self._chores:
-                await asyncio.wait(self._chores)
-            await self._end_sandbox()
-        finally:
-            if self._lease:
-                self._lease.close()
-        if self._temporary:
-            await asyncio.to_thread(self._temporary.remove)
+    async def _close(self, for_good: bool) -> None:
+        for task in self._chores:
+            task.cancel()
+        await self._after_chores()
+        if self._attachment and for_good:
+            await self._attachment.close()
+        elif self._attachment:
+            self._attachment.disconnect()
+
+    async def _after_chores(self) -> None:
+        while self._chores:
+            await asyncio.wait(self._chores)
 
     # Cells
 
@@ -191,20 +180,20 @@ class Kernel:
         if self._holder is asyncio.current_task():
             raise SandboxError("A callback cannot wait for another call, which waits for the callback's own.")
         async with self._turn:
-            while self._chores:
-                await asyncio.wait(self._chores)
+            await self._after_chores()
             self.check_open()
+            await self._reach()
             self._holder = asyncio.current_task()
             try:
                 yield
             finally:
                 self._holder, cell, self._cell = None, self._cell, None
-                if cell and not cell.over.is_set() and not self._closing:
+                if cell and not (cell.over.is_set() or self._closing or isinstance(cell, Replayed)):
                     self._chore(self._stop(cell))
 
     async def begin(self, cell: Cell, timeout: float | None) -> None:
         """Send a cell, in one's turn."""
-        self._used = channels = self._channels
+        self._used = channels = self.attachment.channels
         assert channels
         if timeout is not None and not channels.closed.is_set():
             try:
@@ -218,10 +207,15 @@ class Kernel:
     async def interrupt(self) -> None:
         if self._cell:
             await self._stop(self._cell)
+        elif self.started and not self._closing and self.attachment.is_detached and self.attachment.is_up:
+            # The caller that sent the running cell may have died.
+            with suppress(SandboxError):
+                if start := await asyncio.to_thread(self.history.start_of):
+                    await self.control(lambda sandbox: sandbox.interrupt(start["cell_id"]))
 
     async def _stop(self, cell: Cell) -> None:
         await _set_within(cell.begun, _BEGINNING)
-        if not cell.over.is_set():
+        if not cell.over.is_set() and self.attachment.is_up:
             with suppress(SandboxError):  # The sandbox has ended, and the cell with it.
                 await self.control(lambda sandbox: sandbox.interrupt(cell.id))
         await cell.over.wait()

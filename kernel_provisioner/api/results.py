@@ -1,6 +1,7 @@
 """What the API returns. Every text in it was chosen by the code in the sandbox."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 Output = dict[str, Any]
@@ -39,6 +40,17 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.error is None and not self.exit_code
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    """One entry of ``Sandbox.list``."""
+
+    id: str
+    state: str  # idle, busy or paused; for a moment also saving or rewinding.
+    labels: dict[str, str]
+    project: Path | None
+    detached: bool
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,22 @@
 """A caller's settings, as the layer that a kernelspec would be, and how far one call may go beyond them."""
 
 import os
+import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from string import Template
 from typing import Any
 
-from ..client.launch import describe
-from ..client.settings import resolve
+import msgspec
+
+from ..client.launch import describe, unasked
+from ..client.settings import resolve, temporary_parent
 from ..policy import PolicyError, places, show_duration, values
+from ..policy.environment import is_passed_unasked
 from ..policy.layers import check_layer
 from ..protocol.launch import Claim, Order
+from ..storage.records import TEMPORARY_PREFIX, Record
 
 START_IN = "start in"  # Among the settings, the folder that `jupyter sandbox run` was started in.
 _NO_GAP = 0.001  # The shortest that can be written.
@@ -32,20 +39,29 @@ class Launch:
     order: Order
     claim: Claim
 
-    def __init__(self, kernel_id: str, key: bytes, folder: Path, settings: Mapping[str, Any]) -> None:
-        # A caller may itself be a notebook's kernel, and this sandbox is not that notebook's.
-        environ = {name: value for name, value in os.environ.items() if name != "JPY_SESSION_NAME"}
-        own = {**settings, "project": str(folder)}
-        folder = Path(own.pop(START_IN, folder))
+    def __init__(self, kernel_id: str, record: Record) -> None:
+        environ, own = _environment(record), dict(record.settings)
+        if not record.from_jupyter:
+            own["project"] = record.folder
+        folder = Path(own.pop(START_IN, record.folder))
         # Asking for everything leaves what the project's files and the administrator hold the caller to.
         everything = {name: value for name, value in own.items() if name != "python"}
         everything |= {"cell_timeout": "off", "task_gap": _NO_GAP, "memory": "off"}
-        self._loosest = resolve(folder, kernelspec=everything, environ=environ)
-        if "profile" not in own:  # The default must not weaken a user's or an administrator's choice.
+        self._loosest = resolve(folder, traitlets=record.traitlets, kernelspec=everything, environ=environ)
+        if "profile" not in own and not record.from_jupyter:
+            # The default must not weaken a user's or an administrator's choice.
             own["profile"] = "hostile" if self._loosest.policy.profile == "hostile" else "agent"
-        self.state, self.order, self.claim = describe(
-            kernel_id, folder, environ, key=key, signature_scheme="hmac-sha256", kernelspec=own
+        self.state, self.order, claim = describe(
+            kernel_id,
+            folder,
+            environ,
+            key=(record.key or "").encode(),
+            signature_scheme="hmac-sha256",
+            traitlets=record.traitlets,
+            kernelspec=own,
+            kernelspec_env=record.kernelspec_env,
         )
+        self.claim = msgspec.structs.replace(claim, labels=record.labels, notebook=record.notebook)
 
     def timeout(self, wanted: float | str) -> tuple[float, str | None]:
         """The seconds that one call gets, with a note if they are fewer than it wanted."""
@@ -67,3 +83,21 @@ class Launch:
                 f"A new task begins only after a pause of {show_duration(gap)}: task_gap is set by the "
                 f"{self._loosest.origins['task_gap']}."
             )
+
+
+def _environment(record: Record) -> dict[str, str]:
+    """This process's, with the locale and the like that the kernel first had."""
+    environ = {name: value for name, value in os.environ.items() if not is_passed_unasked(name)}
+    own = {name: Template(value).safe_substitute(os.environ) for name, value in record.kernelspec_env.items()}
+    return environ | own | record.variables
+
+
+def new_record(settings: Mapping[str, Any], labels: dict[str, str]) -> Record:
+    """This makes a temporary project, if the settings name none."""
+    settings, temporary = {"python": sys.executable, **settings}, None
+    if "project" not in settings:
+        if settings.get("persist"):
+            raise PolicyError("persist: a temporary project does not come back. Name a `project`.")
+        settings["persist"] = False
+        temporary = os.path.realpath(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=temporary_parent()))
+    return Record(temporary or settings["project"], settings, unasked(os.environ), labels, temporary)

@@ -6,6 +6,7 @@ so a reader never gets in a writer's way.
 
 import os
 import time
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,14 +78,14 @@ def resolve_id(state: Path, wanted: str) -> str:
     return found[0]
 
 
-def expire(state: Path, retention_seconds: float | None) -> list[str]:
+def expire(state: Path, retention_seconds: float | None, spared: Container[str] = ()) -> list[str]:
     """Drop the logs that have no writer and were last written longer ago than this. Returns their ids."""
     if retention_seconds is None:
         return []
     oldest = time.time() - retention_seconds
     dropped = []
     for kernel_id, written in last_written(state).items():
-        if written < oldest and _drop(log_path(state, kernel_id), oldest):
+        if written < oldest and kernel_id not in spared and _drop(log_path(state, kernel_id), oldest):
             dropped.append(kernel_id)
     return dropped
 

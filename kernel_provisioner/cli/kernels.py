@@ -49,7 +49,7 @@ def _row(status: Status) -> tuple[str, ...]:
 
     return (
         str(status.id)[:8],
-        "expired" if status.reason == "lifetime" else status.state,
+        ("expired" if status.reason == "lifetime" else status.state) + ", detached" * status.detached,
         show_isolation(status.isolation)
         + (", unfiltered (weaker)" if status.outputs == "unfiltered" else ""),
         against(status.memory, status.memory_limit, _size),

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import SandboxError
 from ..policy import check_ceiling, find_project
+from ..policy.environment import is_passed_unasked
 from ..protocol.launch import Claim, Order
 from ..system.logs import DEBUG_VARIABLE
 from ..system.paths import checked_name
@@ -63,6 +64,11 @@ def describe(
         debug=bool(environ.get(DEBUG_VARIABLE)),
     )
     return state, order, claim
+
+
+def unasked(environ: Mapping[str, str]) -> dict[str, str]:
+    """The part of an environment that a kernel's record keeps, because a checkpoint depends on it."""
+    return {name: value for name, value in environ.items() if is_passed_unasked(name)}
 
 
 def _place(folder: Path) -> tuple[int, int]:

@@ -17,11 +17,28 @@ from ..ipc import addresses, sockets
 from ..ipc.framing import BadMessage
 from ..ipc.link import Link, LinkClosed
 from ..protocol.base import Failed
-from ..protocol.launch import VERSION, Claim, Exited, Launch, Order, Shutdown, Signal, Started, ToClient
+from ..protocol.launch import (
+    VERSION,
+    Claim,
+    Close,
+    Detach,
+    Exited,
+    Join,
+    Joined,
+    Launch,
+    Order,
+    Shutdown,
+    Signal,
+    Started,
+    ToClient,
+)
+from ..protocol.service import Hello, version
 from ..system.locks import locked
 from . import service
 
 _START_PATIENCE = 60.0
+_JOIN_PATIENCE = 30.0
+_ENDED = "The sandbox has ended. Restart it, and then detach it."
 # A supervisor inherits only these variables, because it outlives the client whose tokens it would hold.
 _INHERITED = (
     "PATH",
@@ -35,17 +52,48 @@ _INHERITED = (
 
 
 class Lease:
-    """Closing it ends the sandbox and drops its scratch space."""
+    """If it began with a launch and is not detached, closing it ends the sandbox and its scratch space."""
 
     def __init__(self, state: Path) -> None:
         self.status: int | None = 0  # The last sandbox's exit status, or None while one runs.
+        self._detached = False
         self._state = state
         self._link: Link[ToClient] | None = None
-        self._launched = False
+        self._launched = self._asking = False
+
+    @property
+    def detached(self) -> bool:
+        self._look()
+        return self._detached
+
+    @property
+    def is_open(self) -> bool:
+        self._look()
+        return self._link is not None
+
+    def _look(self) -> None:
+        if not self._asking:  # The task that waits for an answer must be the one that reads it.
+            self._arrived()
+
+    async def join(self, kernel_id: str) -> bool:
+        """Become a client of a kernel that has started. Returns whether some supervisor has it."""
+        for home in addresses.supervisors(self._state):
+            self.close()
+            self._link = await asyncio.to_thread(_open_directly, home)
+            if self._link and isinstance(await self._ask(Join(kernel_id), _JOIN_PATIENCE), Joined):
+                self._launched = True
+                return True
+        self.close()
+        return False
+
+    async def detach(self) -> None:
+        answer = await self._ask(Detach(), _JOIN_PATIENCE) if self.is_open else Failed(_ENDED, Code.GONE)
+        if isinstance(answer, Failed):
+            raise SandboxError(answer.text, code=answer.code)
 
     async def launch(self, order: Order, claim: Claim, listeners: Sequence[socket.socket]) -> Started:
         """Start a sandbox. If the supervisor of the last one has gone, another takes its place."""
-        claim = msgspec.structs.replace(claim, restart=self._launched)
+        claim = msgspec.structs.replace(claim, restart=claim.restart or self._launched)
         command = Launch(VERSION, order, claim, [each.fileno() for each in listeners])
         self._arrived()
         is_old = self._link is not None
@@ -55,26 +103,42 @@ class Lease:
             answer = await self._ask(command)
         if isinstance(answer, Failed):
             raise SandboxError(f"Sandboxed Python cannot start. {answer.text}", code=answer.code)
+        assert isinstance(answer, Started)
         self._launched = True
+        self._detached |= claim.detached and not is_old
         return answer
 
-    async def _ask(self, command: Launch) -> Started | Failed:
+    async def _ask(
+        self, command: Launch | Join | Detach, patience: float | None = None
+    ) -> Started | Joined | Failed:
+        """A lease's other clients see its events too, so only the right kind counts as the answer."""
         self._link = self._link or await _open(self._state)
         self._link.tell(command)
-        while self._link:
-            await self._link.readable()
-            for event in self._arrived():
-                if isinstance(event, Started | Failed):
-                    return event
+        self._asking = True
+        try:
+            async with asyncio.timeout(patience):
+                while self._link:
+                    await self._link.readable()
+                    for event in self._arrived():
+                        if isinstance(event, Failed) or (
+                            isinstance(event, Started | Joined)
+                            and isinstance(event, Started) == isinstance(command, Launch)
+                        ):
+                            return event
+        except TimeoutError:
+            text = f"The supervisor did not answer within {patience:g} s."
+            raise SandboxError(text, code=Code.TIMEOUT) from None
+        finally:
+            self._asking = False
         return Failed("Its supervisor went away. Start the kernel again.", Code.GONE)
 
     def signal(self, number: int) -> None:
         if self._link:
             self._link.tell(Signal(int(number)))
 
-    def shut_down(self) -> None:
+    def shut_down(self, for_good: bool = False) -> None:
         if self._link:
-            self._link.tell(Shutdown())
+            self._link.tell(Close() if for_good else Shutdown())
 
     async def poll(self, patience: float | None = 0) -> int | None:
         """The sandbox's exit status, waiting up to ``patience`` seconds for one."""
@@ -96,8 +160,12 @@ class Lease:
                 arrived.append(event)
                 if isinstance(event, Started):
                     self.status = None
-                else:
-                    self.status = event.status if isinstance(event, Exited) else 1
+                elif isinstance(event, Joined):
+                    self.status, self._detached = None if event.running else 1, event.detached
+                elif isinstance(event, Exited):
+                    self.status = event.status
+                elif event.code is not Code.REFUSED or self.status is not None:
+                    self.status = 1
         except (LinkClosed, BadMessage):
             self.status = 1 if self.status is None else self.status
             self.close()
@@ -116,6 +184,23 @@ async def _open(state: Path) -> Link[ToClient]:
             "permissions, or set JUPYTER_SANDBOX_HOME."
         ) from error
     return Link(connection, "supervisor", ToClient)
+
+
+def _open_directly(home: Path) -> Link[ToClient] | None:
+    """Connect to one supervisor, which may be another installation's. None if it has gone."""
+    try:
+        link: Link[ToClient] = Link(sockets.connect(home / "socket"), "supervisor", ToClient)
+    except OSError:
+        return None
+    try:
+        if service.socket_path():
+            link.call(Hello(version()), _JOIN_PATIENCE)
+    except SandboxError as error:
+        link.close()
+        if error.code is not Code.GONE:
+            raise
+        return None
+    return link
 
 
 def _connect(state: Path) -> socket.socket | None:

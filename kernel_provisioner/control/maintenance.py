@@ -31,5 +31,6 @@ def collect_garbage(images: bool) -> list[str]:
     if service.socket_path():
         return service.call(CollectGarbage(images)).lines
     state, retention = state_home(), resolve(Path("/")).policy.audit_retention
-    removed = [*cleanup.collect(state), *LocalWorkers(state).run(DropUnused(images)).lines]
+    removed = [f"paused kernel {each}" for each in cleanup.expire_paused(state, LocalWorkers(state))]
+    removed += [*cleanup.collect(state), *LocalWorkers(state).run(DropUnused(images)).lines]
     return [*removed, *(f"audit log {kernel_id}" for kernel_id in cleanup.expire(state, retention))]

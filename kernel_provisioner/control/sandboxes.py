@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,13 +88,15 @@ def running(
     prefix: str | None = None,
     on_silent: Callable[[SandboxError], object] = lambda _: None,
     timeout: float = wardens.TIMEOUT,
+    among: Container[str | None] | None = None,
 ) -> list[RunningSandbox]:
     """Each kernel's sandbox, oldest first, and then the pool's. ``on_silent`` hears of a warden that stalls.
 
-    With ``prefix``, only the wardens of kernels whose id begins so are asked.
+    With ``prefix``, only the wardens of kernels whose id begins so are asked. ``among`` names whole ids.
     """
     states = service.visible_states(state or state_home())
     users = {at: user for each, user in states.items() for at in addresses.control_sockets(each, prefix)}
+    users = {at: user for at, user in users.items() if among is None or addresses.kernel_of(at) in among}
     statuses, errors = wardens.statuses(users, timeout)
     for error in errors:
         on_silent(error)

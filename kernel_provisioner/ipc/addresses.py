@@ -59,6 +59,13 @@ def control_sockets(state: Path, prefix: str | None = None) -> list[Path]:
     return [each for each in found if prefix is None or _may_hold(each.parent, prefix)]
 
 
+def kernel_of(control_socket: Path) -> str | None:
+    try:
+        return (control_socket.parent / "kernel-id").read_text()
+    except OSError:
+        return None
+
+
 def _may_hold(sandbox: Path, prefix: str) -> bool:
     try:
         return (sandbox / "kernel-id").read_bytes().startswith(prefix.encode(errors="replace"))

@@ -19,7 +19,11 @@ from .settings import IMPLIED_CEILINGS, SETTINGS, Order, canonical_names
 from .values import PolicyError
 
 QUOTAS = dict.fromkeys(("kernels", "memory"))
-_SECTIONS: dict[str, Mapping[str, object]] = {"defaults": SETTINGS, "ceilings": SETTINGS, "quotas": QUOTAS}
+_SECTIONS: dict[str, Mapping[str, object]] = {
+    "defaults": SETTINGS,
+    "ceilings": {**SETTINGS, "detach": None},
+    "quotas": QUOTAS,
+}
 _TABLES = dict.fromkeys([*_SECTIONS, "groups", "users", "service"])
 
 

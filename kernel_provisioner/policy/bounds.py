@@ -5,6 +5,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from ..errors import Code
 from . import mounts
 from .settings import SETTINGS, Order, Setting
 from .values import PolicyError, quoted
@@ -95,6 +96,15 @@ def check_project(ceilings: Mapping[str, Any], root: Path) -> None:
             f"{root} cannot be the project: the administrator's ceiling keeps projects within "
             f"{', '.join(ceilings['project']) or 'no folder'}. Move the notebook there, or set "
             'project_mode = "none".'
+        )
+
+
+def check_detach(ceilings: Mapping[str, Any]) -> None:
+    if not ceilings.get("detach", True):
+        raise PolicyError(
+            "A sandbox may not outlive its caller here. The administrator can allow that with "
+            "`detach = true` under [ceilings].",
+            code=Code.REFUSED,
         )
 
 

@@ -24,6 +24,10 @@ def engine_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in _ENGINE if name in environ}
 
 
+def is_passed_unasked(name: str) -> bool:
+    return bool(_PASSED.fullmatch(name))
+
+
 def is_read_at_start(name: str) -> bool:
     return bool(_PASSED.fullmatch(name) or _EARLY.fullmatch(name))
 

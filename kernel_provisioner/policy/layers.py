@@ -169,7 +169,7 @@ def parse_admin(settings: AdminSettings, home: Path) -> tuple[dict[str, Any], di
     path = Path(settings.file)
     where = f"{path} [ceilings]"
     written = dict(settings.ceilings)
-    projects = written.pop("project", None)
+    projects, detach = written.pop("project", None), written.pop("detach", None)
     ceilings = parse_settings(written, where, ceilings=True)
     granted = partial(_granted_folder, base=path.parent, home=home)
     if projects is not None:
@@ -184,6 +184,10 @@ def parse_admin(settings: AdminSettings, home: Path) -> tuple[dict[str, Any], di
             raise PolicyError(f"{where}: {name} has no ceiling. Set it under [defaults].")
         if name in _PATTERNS and any(pattern.startswith("!") for pattern in value):
             raise PolicyError(f"{where}: {name}: a ceiling cannot lift a pattern. Do that under [defaults].")
+    if detach is not None:
+        if not isinstance(detach, bool):
+            raise PolicyError(f"{where}: detach: write true or false.")
+        ceilings["detach"] = detach
     return _layer(settings.defaults, f"{path} [defaults]", path.parent, home), ceilings
 
 
@@ -266,6 +270,8 @@ class _Draft:
     def clamp(self, ceilings: Mapping[str, Any], origin: Origin) -> tuple[str, ...]:
         notes = []
         for name, ceiling in ceilings.items():
+            if name not in SETTINGS:
+                continue
             asked = self.values[name]
             over = bounds.excess(name, asked, ceiling)
             if over is not None and self.origins[name].layer not in ("profile", "administrator"):

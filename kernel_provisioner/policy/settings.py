@@ -17,7 +17,13 @@ MAX_POOL_SIZE = 64  # Each waiting sandbox holds about 100 MiB.
 PERSISTABLE = ("packages", "home")
 
 # An administrator who sets any ceiling gets these too, so a file from before they existed grants nothing new.
-IMPLIED_CEILINGS: dict[str, Any] = {"ports": [], "mounts": ["/"], "persist": [], "outputs": "interactive"}
+IMPLIED_CEILINGS: dict[str, Any] = {
+    "ports": [],
+    "mounts": ["/"],
+    "persist": [],
+    "outputs": "interactive",
+    "detach": False,  # It is no setting, only a ceiling.
+}
 
 
 def _half_of_memory() -> int:

@@ -57,6 +57,8 @@ class Status(Done, frozen=True):
     boot: str = ""
     gpus: tuple[str, ...] = ()
     weaker: tuple[str, ...] = ()
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    detached: bool = False
     unlisted_hosts: str = "deny"
     outputs: str = ""
     expiring: bool = False  # Whether the end of its lifetime is near.

@@ -18,7 +18,11 @@ from ..policy.remedies import Remedies
 from .base import Command, Event, Failed
 
 # Raise the number when a message changes. The checksum keeps a process from ignoring a setting it lacks.
-VERSION = f"4.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
+VERSION = f"5.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
+
+
+MAX_LABELS, MAX_LABEL = 64, 256  # How many a kernel may have, and the characters of a name or a value.
+_Label = Annotated[str, Meta(max_length=MAX_LABEL)]
 
 
 class Order(Struct, frozen=True):
@@ -70,6 +74,8 @@ class Claim(Struct, frozen=True):
     key: str
     signature_scheme: str
     notes: list[str]  # For the first cell.
+    labels: Annotated[dict[_Label, _Label], Meta(max_length=MAX_LABELS)] = {}
+    detached: bool = False  # The kernel outlives its clients.
     restart: bool = False  # The kernel has had a sandbox before, perhaps under another supervisor.
     keep_clocks: bool = False  # This restart continues the last sandbox's task and lifetime, or fails.
     place: tuple[int, int] | None = None  # The project's device and inode: a service may have other mounts.
@@ -97,6 +103,20 @@ class Shutdown(Command, frozen=True):
     """Ask the lease's kernel to exit, and end its sandbox within a bound. ``Exited`` follows."""
 
 
+class Join(Command, frozen=True):
+    """Exchange a new lease for that of a kernel which has started. ``Joined`` or ``Failed`` follows."""
+
+    id: str
+
+
+class Detach(Command, frozen=True):
+    """Let the lease outlive its clients. ``Joined`` or ``Failed`` follows. The warden is told too."""
+
+
+class Close(Command, frozen=True):
+    """As ``Shutdown``, and then the lease ends for all its clients."""
+
+
 class Stop(Command, frozen=True):
     """Stop the supervisor with all its sandboxes. Every release understands this."""
 
@@ -106,8 +126,14 @@ class Started(Event, frozen=True):
     provisional: bool = False  # `auto` gave gVisor only because the microVM is not built yet.
 
 
+class Joined(Event, frozen=True):
+    detached: bool
+    running: bool
+
+
 class Exited(Event, frozen=True):
     status: int
+    reason: str | None = None  # As in the audit log.
 
 
 class Bind(Command, frozen=True):
@@ -123,6 +149,12 @@ class Release(Command, frozen=True):
     why: str
 
 
+class Connected(Command, frozen=True):
+    """A client has joined the warden's lease."""
+
+    pid: int | None
+
+
 class Ready(Event, frozen=True):
     """The sandbox is restored."""
 
@@ -134,7 +166,7 @@ class NotStarted(Event, frozen=True):
     discarded: bool = False  # The snapshot was blamed and has been discarded.
 
 
-ToSupervisor = Launch | Signal | Shutdown | Stop
-ToClient = Started | Failed | Exited
-ToWarden = Bind | Signal | Shutdown | Release
+ToSupervisor = Launch | Signal | Shutdown | Join | Detach | Close | Stop
+ToClient = Started | Joined | Failed | Exited
+ToWarden = Bind | Signal | Shutdown | Release | Detach | Connected
 FromWarden = Ready | Started | NotStarted | Exited

@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -44,6 +44,13 @@ class CollectGarbage(Request[Lines], frozen=True):
     images: bool
 
 
+class EndPaused(Request[Done], frozen=True):
+    """End a paused kernel that has no warden."""
+
+    id: str
+    reason: Literal["shutdown", "killed", "lifetime"]
+
+
 class Connected(Event, frozen=True):
     """Root passes a client's connection, unread, to that user's supervisor."""
 
@@ -71,5 +78,5 @@ class LogWritten(Event, frozen=True):
     kernel_id: str
 
 
-FromClient = ToSupervisor | Hello | GetAdminSettings | OpenStateFolder | CollectGarbage | LogUndo
+FromClient = ToSupervisor | Hello | GetAdminSettings | OpenStateFolder | CollectGarbage | LogUndo | EndPaused
 ToReporter = Launched | Refused | LogWritten

@@ -102,6 +102,13 @@ class Remove(Request[Done], frozen=True):
     paths: list[str]
 
 
+class Forget(Request[Done], frozen=True):
+    """Remove the record, checkpoints and temporary project of a kernel, unless it is still alive."""
+
+    kernel_id: str
+    even_if_held: bool = False
+
+
 class PrepareMicrovm(Request[Done], frozen=True):
     """Build the microVM for an order that got gVisor provisionally."""
 
@@ -115,5 +122,5 @@ class DropUnused(Request[Lines], frozen=True):
 
 
 SandboxRequest = Prepare | Restore | LayOut | DescribeTools | CheckSnapshot | DiscardSnapshot | Diagnose
-WorkerRequest = SandboxRequest | FindObstacles | Remove | PrepareMicrovm | DropUnused
+WorkerRequest = SandboxRequest | FindObstacles | Remove | Forget | PrepareMicrovm | DropUnused
 ToWorker = WorkerRequest | KillGuest

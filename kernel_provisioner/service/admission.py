@@ -10,6 +10,7 @@ from ..ipc.link import Link
 from ..protocol.launch import Order
 from ..protocol.service import Launched, LogWritten, Refused
 from ..protocol.worker import DropUnused, Remove
+from ..storage import paused
 from ..supervisor import cleanup
 from ..supervisor.admission import Reservation
 from ..system.logs import ignoring
@@ -57,12 +58,13 @@ class ServiceAdmission:
         self._reporter.tell(LogWritten(self.caller.uid, kernel_id))
 
     def keep_house(self, retention: float | None, images: bool = False) -> list[str]:
-        removed = cleanup.collect(self._state)
+        removed = [f"paused kernel {each}" for each in cleanup.expire_paused(self._state, self._workers)]
+        removed += cleanup.collect(self._state)
         for path in (self._state / "logs").glob("*.jsonl"):  # A service that was killed leaves logs open.
             with ignoring(_log, f"close {path}", SandboxError):
                 if audit.close_abandoned(self._state, path.stem, "lost"):
                     self.log_written(path.stem)
-        if expired := audit.expire(self._state, retention):
+        if expired := audit.expire(self._state, retention, spared=paused.read_all(self._state)):
             for kernel_id in expired:
                 mark_of(audit.log_path(self._state, kernel_id)).unlink(missing_ok=True)
                 addresses.carried(self._state, kernel_id).unlink(missing_ok=True)

@@ -13,18 +13,22 @@ from weakref import WeakSet
 from .. import audit
 from ..audit.store import is_live
 from ..errors import SandboxError
+from ..ipc import sockets
 from ..ipc.framing import BadMessage
 from ..ipc.link import Link, LinkClosed
 from ..protocol import service
 from ..protocol.base import Done, Failed
 from ..protocol.control import LogUndo
-from ..protocol.launch import Launch, Shutdown, Signal, Stop
+from ..protocol.launch import Close, Detach, Join, Launch, Shutdown, Signal, Stop
 from ..protocol.worker import Lines, Remove
+from ..supervisor import cleanup
+from ..supervisor.leases import Client
 from ..supervisor.loop import Loop
-from ..supervisor.process import Lease, Supervisor
+from ..supervisor.process import Supervisor
 from ..system import locks
 from ..system.logs import ignoring
 from ..system.paths import remove_tree
+from ..system.users import peer_of
 from .admission import ServiceAdmission
 from .remote_worker import RemoteWorkers
 from .root import Identity
@@ -61,6 +65,10 @@ def run(
         except (LinkClosed, BadMessage):
             supervisor.stop()
 
+    # The same user in other groups gets another supervisor, and comes here to join a lease.
+    direct = sockets.listen(home / "socket")
+    (home / "socket").chmod(0o666)  # Access is limited by the permissions of its parent folders.
+    loop.watch(direct, lambda: clients.accept(direct.accept()[0]))
     gc.freeze()
     supervisor.run(inbox, accept)
     with ignoring(_log, "remove the caller's files", SandboxError):
@@ -72,52 +80,59 @@ def run(
 class _Clients:
     def __init__(self, supervisor: Supervisor, loop: Loop, admission: ServiceAdmission, state: Path) -> None:
         self._supervisor, self._loop, self._admission, self._state = supervisor, loop, admission, state
-        self._greeted: WeakSet[Lease] = WeakSet()
-        self._collections = 0
+        self._greeted: WeakSet[Client] = WeakSet()
+        self._collections, self._caller = 0, admission.caller
 
     def accept(self, connection: socket.socket) -> None:
-        if len(self._supervisor.leases) >= _MAX_CONNECTIONS:
+        if len(self._supervisor.clients) >= _MAX_CONNECTIONS or peer_of(connection).uid != self._caller.uid:
             return connection.close()
         self._supervisor.open_lease(Link(connection, "client", service.FromClient), self._handle)
 
-    def _handle(self, lease: Lease, request: service.FromClient) -> None:
+    def _handle(self, client: Client, request: service.FromClient) -> None:
         try:
-            self._check(lease, request)
+            self._check(client, request)
             if isinstance(request, Launch):
-                self._supervisor.handle(lease, validated(request, self._admission.reload()))
-            elif isinstance(request, Signal | Shutdown | Stop):
-                self._supervisor.handle(lease, request)
+                self._supervisor.handle(client, validated(request, self._admission.reload()))
+            elif isinstance(request, Signal | Shutdown | Join | Detach | Close | Stop):
+                self._supervisor.handle(client, request)
             elif isinstance(request, service.CollectGarbage):
-                self._collect(lease, request, self._admission.reload().retention)
+                self._collect(client, request, self._admission.reload().retention)
             else:
-                lease.link.answer(request, self._answer)
+                client.link.answer(request, self._answer)
         except (SandboxError, OSError) as error:
-            lease.link.tell(Failed.of(error))
+            client.link.tell(Failed.of(error))
             if isinstance(request, Launch):
                 self._admission.refused("settings")
                 for fd in request.fds:
                     os.close(fd)
 
-    def _check(self, lease: Lease, request: service.FromClient) -> None:
+    def _check(self, client: Client, request: service.FromClient) -> None:
         theirs = request.version[:100] if isinstance(request, service.Hello) else "another version"
-        if lease not in self._greeted and theirs != service.version():
+        if client not in self._greeted and theirs != service.version():
             raise SandboxError(
                 f"The machine's service has jupyter-sandbox {service.version()}, and this environment has "
                 f"{theirs}. Install the same version in both, and restart whichever was upgraded."
             )
-        self._greeted.add(lease)
+        self._greeted.add(client)
         if self._admission.caller.uid == 0 and isinstance(request, Launch | Stop | service.CollectGarbage):
             raise SandboxError(
                 "root is the service's administrator, and has no kernels in it. Do this as an ordinary "
                 "user. To stop the service itself, send it SIGTERM, as `systemctl stop` does."
             )
-        if (isinstance(request, Launch) and lease.launching) or (
+        if isinstance(request, Launch) and Identity.of_peer(client.link.socket) != self._caller:
+            raise SandboxError("This sandbox has the groups of another process. Restart it from such a one.")
+        if (isinstance(request, Launch) and client.lease.launching) or (
             isinstance(request, service.CollectGarbage) and self._collections >= _MAX_COLLECTIONS
         ):
             raise SandboxError("The service does not take that request now.")
 
     def _answer(
-        self, request: service.Hello | service.GetAdminSettings | service.OpenStateFolder | LogUndo
+        self,
+        request: service.Hello
+        | service.GetAdminSettings
+        | service.OpenStateFolder
+        | service.EndPaused
+        | LogUndo,
     ) -> Done:
         match request:
             case service.Hello():
@@ -126,6 +141,10 @@ class _Clients:
                 return service.ServiceSettings(self._admission.reload().written)
             case service.OpenStateFolder():
                 return service.StateFolder([os.open(self._state, os.O_PATH | os.O_DIRECTORY)])
+            case service.EndPaused(kernel_id, reason):
+                if cleanup.end_paused(self._state, kernel_id, reason):
+                    self._admission.log_written(kernel_id)
+                return Done()
             case LogUndo(kernel_id, detail, action):
                 path = audit.log_path(self._state, kernel_id)
                 if not path.exists() or is_live(path):
@@ -137,14 +156,14 @@ class _Clients:
                 return Done()
         assert_never(request)
 
-    def _collect(self, lease: Lease, request: service.CollectGarbage, retention: float | None) -> None:
+    def _collect(self, client: Client, request: service.CollectGarbage, retention: float | None) -> None:
         def work() -> None:
             with ignoring(_log, "answer a client", LinkClosed):
-                lease.link.answer(
+                client.link.answer(
                     request, lambda _: Lines(self._admission.keep_house(retention, request.images))
                 )
 
         def on_exit(_: bool) -> None:
             self._collections -= 1
 
-        self._collections += bool(self._loop.chore(work, lease.link.fileno(), on_exit=on_exit))
+        self._collections += bool(self._loop.chore(work, client.link.fileno(), on_exit=on_exit))

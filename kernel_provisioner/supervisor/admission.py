@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..backends import snapshots
 from ..protocol.launch import Order
+from ..storage import records
 from . import cleanup
 
 Reservation = Callable[[], None]  # Calling it gives the place back.
@@ -42,5 +43,6 @@ class OpenAdmission:
 
     def keep_house(self, retention: float | None) -> None:
         cleanup.collect(self._state)
+        records.collect(self._state)
         cleanup.expire(self._state, retention)
         snapshots.collect(self._state)

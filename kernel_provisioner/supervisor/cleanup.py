@@ -1,16 +1,27 @@
 """Cleans up after wardens and supervisors that were killed."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 
 from .. import audit
+from ..audit.store import is_live
 from ..backends import cgroups
 from ..errors import SandboxError
 from ..ipc import addresses
+from ..protocol.worker import Forget, Remove
 from ..staged import Layer
+from ..storage import paused
 from ..system import locks
 from ..system.logs import ignoring
 from ..system.paths import remove_tree
+from ..warden.worker import Workers
+
+_ENDED = {
+    "shutdown": "The sandbox was closed while it was paused.",
+    "killed": "Someone stopped this sandbox while it was paused.",
+    "lifetime": "The sandbox reached its lifetime while it was paused.",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -21,6 +32,34 @@ def after_warden(state: Path, folder: Path, kernel_id: str | None) -> None:
     if kernel_id:
         with ignoring(_log, "close an audit log", SandboxError):  # `audit verify` then calls it crashed.
             audit.close_abandoned(state, kernel_id, "lost")
+
+
+def after_lease(workers: Workers, scratch: Path, kernel_id: str | None, even_if_held: bool) -> None:
+    workers.run(Remove([str(scratch)]))
+    if kernel_id:
+        workers.run(Forget(kernel_id, even_if_held))
+
+
+def end_paused(state: Path, kernel_id: str, reason: str) -> bool:
+    """End a paused kernel that has no warden, and return whether there was one. ``Forget`` must follow."""
+    if is_live(audit.log_path(state, kernel_id)) or not paused.remove(state, kernel_id):
+        return False
+    addresses.carried(state, kernel_id).unlink(missing_ok=True)
+    with (
+        ignoring(_log, "log the end", SandboxError),
+        closing(audit.AuditLog.open(state, kernel_id, max_size=None)) as log,
+    ):
+        log.append("sandbox", {"event": "end", "reason": reason, "detail": _ENDED[reason]}, cell=None)
+    return True
+
+
+def expire_paused(state: Path, workers: Workers) -> list[str]:
+    """End the paused kernels whose lifetime is over. Returns their ids."""
+    due = [kernel_id for kernel_id, mark in paused.read_all(state).items() if mark.has_expired]
+    ended = [kernel_id for kernel_id in due if end_paused(state, kernel_id, "lifetime")]
+    for kernel_id in ended:
+        workers.run(Forget(kernel_id, even_if_held=True))
+    return ended
 
 
 def empty(home: Path) -> None:
@@ -44,7 +83,7 @@ def collect(state: Path) -> list[str]:
 
 def expire(state: Path, retention: float | None) -> list[str]:
     """Drop the audit logs past their retention, with undo data and staged changes. Returns their ids."""
-    ids = [] if retention is None else audit.expire(state, retention)
+    ids = [] if retention is None else audit.expire(state, retention, spared=paused.read_all(state))
     for kernel_id in ids:
         remove_tree(state / "undo" / kernel_id)
         Layer(state, kernel_id).remove()

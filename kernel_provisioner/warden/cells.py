@@ -43,7 +43,7 @@ class Cells:
         stop = clocks.refusal(request)
         if stop and not (request.executes or request.described()):
             return None
-        if stop and request.is_cell and not request.aborted:
+        if stop and stop.name == "TaskTimeout" and request.is_cell and not request.aborted:
             self._context.recorder.limit("task_timeout", clocks.task_timeout, "refused", stop.text)
         return stop
 

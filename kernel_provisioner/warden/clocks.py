@@ -1,6 +1,7 @@
 """The three time limits, as state machines. No I/O: the time and the CPU's use are passed in.
 
 - A request that has run for ``cell_timeout`` is interrupted. If it runs on for ``GRACE``, the sandbox goes.
+  Time that a busy host took from the guest is not part of that, up to ``MAX_GRACE`` in all.
 - A *task* is code that follows other code with no pause over ``task_gap``. When its running time reaches
   ``task_timeout``, what runs is stopped in the same way, and new code is refused until such a pause.
 - A program that owns the sandbox may give one request another limit, stop it, or begin a new task.
@@ -10,14 +11,14 @@
 """
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..gates.channels.requests import Request, Stop, ticking
 from ..policy import Policy, raising, show_duration
 
-GRACE = 4.0
+GRACE, MAX_GRACE = 4.0, 30.0
 MAX_ASKING = 300.0  # Seconds. The guest decides when to ask, so it must not gain time without end.
 IDLE_CPU = 0.15  # Of one core. A kernel that polls for input or sits at a breakpoint stays below it.
 _BRIEF = 1.0  # Seconds. Completions and the like belong to a task only if they take longer.
@@ -29,6 +30,9 @@ _NAMED = 64  # Requests that are remembered by id. A limit for one may arrive be
 INTERRUPT = "interrupt"  # This stands for the setting of a trip that no limit caused.
 SURVIVED = "The kernel's variables survived."
 LOST = "The sandbox was destroyed, and its variables are lost."
+
+
+Starved = Callable[[Request], float]  # How long the guest was kept from running since that was interrupted.
 
 
 class SavedTask(NamedTuple):
@@ -76,6 +80,7 @@ class Clocks:
         self._now = self._active = now
         self._over_since: float | None = None
         self._stopped: dict[Request, tuple[float, Trip]] = {}
+        self._graces: dict[Request, float] = {}  # Those that a busy host has lengthened.
         self._sample = now, cpu_seconds
         self._asking: dict[Request, float] = {}  # For how long each has waited for answers.
         self._paused: set[Request] = set()  # Those that have, since the last sample of the CPU.
@@ -110,6 +115,8 @@ class Clocks:
 
     def refusal(self, request: Request) -> Stop | None:
         """Why no new code may start, if none may."""
+        if request.message.id in self._interrupted:  # It waited behind another caller's cell.
+            return Stop("KeyboardInterrupt", "The cell was stopped before it began.")
         return None if self._over_since is None else self._task_trip(request).stop
 
     def extend_task(self, seconds: float) -> None:
@@ -118,7 +125,11 @@ class Clocks:
             self._over_since, self._overrun = None, 0.0
 
     def advance(
-        self, now: float, running: Collection[Request], asking: Collection[int | None] = ()
+        self,
+        now: float,
+        running: Collection[Request],
+        asking: Collection[int | None] = (),
+        starved: Starved = lambda _: 0.0,
     ) -> list[Trip]:
         """Count the time since the last call, in which ``running`` ran and the cells ``asking`` waited."""
         passed, self._now = now - self._now, now
@@ -140,7 +151,7 @@ class Clocks:
             self._active = now
         elif now - self._active > self._policy.task_gap:
             self.new_task()
-        return self._trips(running)
+        return self._trips(running, starved)
 
     def charge(self, now: float, cpu_seconds: float) -> list[Trip]:
         """Take a sample of the sandbox's CPU time. The host cannot tell who used it, only when."""
@@ -159,10 +170,13 @@ class Clocks:
         self._overrun += excess
         return [self._task_trip(None)] if self._overrun > _OVERRUN else []
 
-    def _trips(self, running: Collection[Request]) -> list[Trip]:
+    def _trips(self, running: Collection[Request], starved: Starved) -> list[Trip]:
         self._stopped = {each: how for each, how in self._stopped.items() if each in running}
-        for since, trip in self._stopped.values():
-            if self._now - since >= GRACE:
+        self._graces = {each: grace for each, grace in self._graces.items() if each in running}
+        for request, (since, trip) in self._stopped.items():
+            if self._now - since >= self._graces.get(request, GRACE):
+                self._graces[request] = min(GRACE + starved(request), MAX_GRACE)
+            if self._now - since >= self._graces.get(request, GRACE):
                 return [Trip(trip.setting, trip.value, trip.if_ignored or trip.stop)]
         if self._over_since is None and self.task_timeout is not None and self.task_used >= self.task_timeout:
             self._over_since = self._now

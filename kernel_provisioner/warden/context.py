@@ -30,6 +30,7 @@ class Context:
     save_carried: Callable[[], None]
     started: float = field(default_factory=time.time)
     early_notes: list[str] = field(default_factory=list)  # About code that ran as the kernel started.
+    detached: bool = False
     questions: Questions = field(init=False)
     # These exist once ``lifecycle.served`` is true.
     clocks: Clocks = field(init=False)
@@ -37,4 +38,5 @@ class Context:
     ports: Ports = field(init=False)
 
     def __post_init__(self) -> None:
+        self.detached = self.claim.detached
         self.questions = Questions(self.sandbox.network, self.recorder)

@@ -13,6 +13,7 @@ from .clocks import INTERRUPT, LOST, Trip
 from .context import Context
 from .lifecycle import Ending, Stopped
 from .recorder import Recorder
+from .starvation import Starvation
 
 _TICK = 0.05  # Seconds between looks at the clocks while something runs.
 _SAMPLE = 0.5  # Seconds between samples of the CPU and memory.
@@ -37,6 +38,7 @@ class Limits:
         self._context = context
         self._woken = asyncio.Event()
         self._stopping: dict[Request, asyncio.Future[Done]] = {}
+        self._starvation: dict[Request, Starvation] = {}
         self._told_of: float | None = None  # The lifetime whose end a cell has been told of.
 
     def wake(self) -> None:
@@ -44,8 +46,14 @@ class Limits:
 
     async def stopped(self, request: Request) -> None:
         """If a limit stopped ``request``, wait until the agent has ended the processes that it started."""
-        if stopping := self._stopping.pop(request, None):
-            await stopping
+        try:
+            if stopping := self._stopping.pop(request, None):
+                await stopping
+        finally:
+            self._starvation.pop(request, None)
+
+    def _starved(self, request: Request) -> float:
+        return self._starvation[request].lost() if request in self._starvation else 0.0
 
     async def keep_time(self) -> None:
         context, lifetime, sampled = self._context, self._context.lifetime, time.monotonic()
@@ -87,7 +95,7 @@ class Limits:
     def advance(self) -> None:
         if not self._context.lifecycle.ending:
             running, asking = self._context.gate.running, self._context.questions.waiting_cells
-            for trip in self._context.clocks.advance(time.monotonic(), running, asking):
+            for trip in self._context.clocks.advance(time.monotonic(), running, asking, self._starved):
                 self._trip(trip)
 
     def _sample(self, now: float) -> None:
@@ -112,4 +120,5 @@ class Limits:
         if trip.request is None:
             return context.feed(Stopped(Ending(trip.setting, trip.stop, stays=trip.setting == "lifetime")))
         trip.request.stop, trip.request.waiting = trip.stop, False
+        self._starvation[trip.request] = Starvation(context.sandbox)
         self._stopping[trip.request] = context.sandbox.agent.request(StopCell())

@@ -119,6 +119,8 @@ class Operations:
             project_mode=policy.project_mode,
             notebook=claim.notebook,
             profile=policy.profile,
+            labels=claim.labels,
+            detached=context.detached,
             started=context.started,
             cell=context.recorder.cell,
             memory_limit=policy.memory,

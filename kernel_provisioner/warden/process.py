@@ -18,6 +18,7 @@ from ..protocol.worker import CheckSnapshot, Diagnose, DiscardSnapshot, FindObst
 from ..system import linux, logs
 from ..system.paths import private_directory, remove_tree
 from . import carried as carrying
+from . import detaching
 from .context import Context
 from .control_socket import ControlSocket
 from .lifecycle import (
@@ -124,6 +125,7 @@ class _Warden:
         self._report_end()
         if self._orphaned:
             self._remove_scratch()
+            detaching.forget(self._workers, self._context)
 
     def _feed(self, event: Event) -> None:
         self._check_state()
@@ -188,6 +190,9 @@ class _Warden:
                 self._feed(Progress.CLAIMED)
             case launch.Release(why):
                 self._release("released", why)
+            case launch.Detach() | launch.Connected():
+                if self._context:
+                    detaching.hear(self._context, message)
             case launch.Shutdown():
                 self._release("shutdown", "The sandbox was closed or restarted.")
             case launch.Signal(signal.SIGKILL | signal.SIGTERM):
@@ -332,6 +337,8 @@ class _Warden:
                 await asyncio.to_thread(self._remove_scratch)
         finally:
             self._handle(Progress.DESTROYED)
+        if context:
+            detaching.leave_if_ended(context)
 
     def _carry_over(self, context: Context, ending: Ending, notes: list[str]) -> None:
         lifecycle, carried = self._lifecycle, context.carried
@@ -365,7 +372,7 @@ class _Warden:
                 context.carried.lifetime = None
                 context.save_carried()
             self._supervisor.send(
-                launch.Exited(1 if lifecycle.exit_status is None else lifecycle.exit_status)
+                launch.Exited(1 if lifecycle.exit_status is None else lifecycle.exit_status, ending.reason)
             )
         elif ending.reason == "fault" and not lifecycle.resumed:
             with logs.ignoring(_log, "read the runtime's output", SandboxError):

@@ -55,7 +55,8 @@ class Recorder:
         }
         image = {"image": policy.image, "image_digest": prepared.image_digest, "python": prepared.python}
         settings = policy.to_json() | {"env": sorted(policy.env)}  # The variables' values may be secret.
-        kernel = {"project": claim.project, "notebook": claim.notebook, "policy": settings}
+        kernel: dict[str, Any] = {"project": claim.project, "notebook": claim.notebook, "policy": settings}
+        kernel |= {"labels": claim.labels, "detached": claim.detached}
         self.record("sandbox", {"event": "start", **isolation, **image, **kernel, "user_files": user_files})
 
     def report(self, record: Record, source: Literal["host", "guest"]) -> None:

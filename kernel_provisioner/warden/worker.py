@@ -27,6 +27,7 @@ from ..protocol import worker as messages
 from ..protocol.base import Done, R, Request
 from ..protocol.gates import AttachFiles, AttachNetwork
 from ..protocol.launch import Order
+from ..storage import records
 from ..system import linux
 from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree
@@ -130,6 +131,8 @@ class LocalWorker:
             case messages.Remove(paths):
                 for path in paths:
                     remove_tree(Path(path))
+            case messages.Forget(kernel_id, even_if_held):
+                records.forget(self._state, kernel_id, even_if_held)
             case messages.PrepareMicrovm(order):
                 os.nice(_BACKGROUND)
                 os.environ.update(PATH=order.path, HOME=order.home)
@@ -139,6 +142,7 @@ class LocalWorker:
                 forks.collect(self._state)
                 # Removing an image makes its snapshots stale, and removing those frees its disks.
                 lines = [f"image {digest[:12]}" for digest in catalog.collect(self._state, images)]
+                lines += [f"leftovers of kernel {each}" for each in records.collect(self._state)]
                 lines += [f"snapshot {folder.parent.name}" for folder in snapshots.collect(self._state)]
                 return messages.Lines(
                     lines + [f"disk layer {each.stem}" for each in disk.remove_unused(self._state)]

@@ -17,6 +17,7 @@ from kernel_provisioner.api.settings import Launch
 from kernel_provisioner.control import sandboxes
 from kernel_provisioner.ipc import sockets
 from kernel_provisioner.policy import places
+from kernel_provisioner.storage.records import Record
 from tests.gates.network.servers import Server, echo
 from tests.kernels import ROOT, eventually
 from tests.leftovers import Footprint
@@ -171,7 +172,7 @@ def test_a_start_that_fails_or_is_cancelled_leaves_nothing(tmp_path, monkeypatch
 def test_the_default_profile_does_not_weaken_a_hostile_one(tmp_path, project, monkeypatch):
     (tmp_path / "policy.toml").write_text('profile = "hostile"')
     monkeypatch.setenv("JUPYTER_SANDBOX_POLICY", str(tmp_path / "policy.toml"))
-    assert Launch("id", b"key", project, {}).order.isolation == "microvm"
+    assert Launch("id", Record(str(project), {})).order.isolation == "microvm"
 
 
 def test_a_longer_timeout_stays_under_the_projects_file(project):

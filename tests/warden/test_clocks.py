@@ -3,7 +3,8 @@
 from kernel_provisioner.gates.channels.messages import Message
 from kernel_provisioner.gates.channels.requests import Request
 from kernel_provisioner.policy import Policy
-from kernel_provisioner.warden.clocks import GRACE, IDLE_CPU, Clocks, Lifetime
+from kernel_provisioner.warden.clocks import GRACE, IDLE_CPU, MAX_GRACE, Clocks, Lifetime
+from kernel_provisioner.warden.starvation import lost_time
 
 
 def request(msg_type="execute_request", **state):
@@ -89,3 +90,19 @@ def test_the_lifetime_warns_once_and_again_after_more_time_is_granted():
     life.limit += 3600
     assert life.trip(3600) is None and life.warning(7000)
     assert life.trip(7200).stop.name == "SandboxExpired"
+
+
+def test_the_grace_leaves_out_the_time_that_a_busy_host_took_up_to_a_bound():
+    for lost, end in ((3, GRACE + 3), (1000, MAX_GRACE)):
+        time, cell = clocks(cell_timeout=10), request()
+        time.advance(10, [cell])
+        assert time.advance(10 + end - 0.1, [cell], starved=lambda _, lost=lost: lost) == []
+        trips = time.advance(10 + end, [cell], starved=lambda _, lost=lost: lost)
+        assert outcome(trips) == [("CellTimeout", "destroy")]
+
+
+def test_only_time_without_a_cpu_is_lost():
+    assert lost_time(passed=4, ran=0, waited=0, silent=0) == 0  # It sleeps.
+    assert lost_time(passed=4, ran=1, waited=3, silent=0) == 3
+    assert lost_time(passed=4, ran=0, waited=0, silent=4) == 4  # It is swapped out.
+    assert lost_time(passed=4, ran=4, waited=400, silent=4) == 0  # Its own threads keep each other waiting.

@@ -31,6 +31,14 @@ def cpu_seconds(ancestor: int) -> float:
     return sum(int(ticks) for _, fields in _stats(ancestor) for ticks in fields[11:15]) / _TICKS
 
 
+def threads(ancestor: int) -> list[str]:
+    found = []
+    for pid, _ in _stats(ancestor):
+        with suppress(OSError):
+            found += os.listdir(f"/proc/{pid}/task")
+    return found
+
+
 def address_spaces(pids: Iterable[int]) -> Iterator[int]:
     """Yield one pid for each distinct address space.
 

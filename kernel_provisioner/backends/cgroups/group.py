@@ -155,6 +155,18 @@ class Cgroup:
             return int(read(place.path / "cpuacct.usage")) / 1e9
         return counters(place.path / "cpu.stat")["usage_usec"] / 1e6
 
+    def cpu_waits(self) -> dict[int, float]:
+        """For each thread, the seconds for which it has been ready to run and had no CPU."""
+        if place := self._controls.get(ACCOUNTING):
+            threads = read(place.path / ("tasks" if place.version == 1 else "cgroup.threads")).split()
+        else:
+            threads = descendants.threads(self._owner)
+        waits = {}
+        for thread in threads:
+            with suppress(OSError, IndexError):
+                waits[int(thread)] = int(Path("/proc", thread, "schedstat").read_bytes().split()[1]) / 1e9
+        return waits
+
     def _memory(self) -> int:
         place = self._controls.get("memory")
         if place is None:

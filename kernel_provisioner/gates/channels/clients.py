@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from . import zmtp
+from . import replay, zmtp
 from .messages import Malformed, Message, Signer
 
 CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
@@ -30,6 +30,7 @@ class _Peer(asyncio.Protocol):
         self.channel = channel
         self.identity: bytes | None = None
         self.subscribed = False
+        self.follows: str | None = None  # The request that it has asked to have replayed.
         self._unsent: deque[bytes | memoryview] = deque()
         self._backlog = 0
         self._paused = self._closing = False
@@ -109,6 +110,7 @@ class Clients:
         self._signatures: OrderedDict[bytes, None] = OrderedDict()
         # An input request whose client is yet to connect.
         self._prompt: tuple[bytes, list[bytes]] | None = None
+        self._replays = replay.Replays()
 
     async def listen(self, listeners: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
@@ -145,15 +147,39 @@ class Clients:
         for peer in self.peers:
             if peer.subscribed:
                 peer.write(data)
+        self._keep(message, data)
 
     def send(self, channel: str, identity: bytes, message: Message) -> None:
         data = self._signer.pack(message)
+        self._keep(message, data)
         # The latest connection of an identity takes over from the earlier ones.
         for peer in reversed(self.peers):
             if peer.channel == channel and peer.identity == identity:
                 return peer.write(data)
         if channel == "stdin":
             self._prompt = identity, data
+
+    def _keep(self, message: Message, data: list[bytes]) -> None:
+        request_id = str(message.parent.get("msg_id"))
+        for peer in self.peers:
+            if peer.follows == request_id:
+                peer.write(data)
+        if self._replays.add(message, data):
+            return
+        if message.type == "execute_reply":
+            error = {"ename": "ResultTooLarge", "evalue": "The reply was too large to keep.", "traceback": []}
+            instead = self.compose(message.type, {"status": "error", **error}, message.parent)
+        else:
+            instead = self.compose("stream", {"name": "stderr", "text": replay.CUT}, message.parent)
+        self._replays.insert(request_id, self._signer.pack(instead))
+
+    def _replay(self, peer: _Peer, request: Message) -> None:
+        kept = self._replays.find(request.content.get("id"))
+        peer.follows = kept.id if kept else None
+        found = {"id": kept.id, "kind": kept.kind} if kept else {}
+        peer.write(self._signer.pack(self.compose(replay.REPLAYING, found, request.header)))
+        for data in kept.messages if kept else ():
+            peer.write(data)
 
     def greeted(self, peer: _Peer) -> None:
         if peer.channel == "stdin" and self._prompt and self._prompt[0] == peer.identity:
@@ -173,6 +199,9 @@ class Clients:
                 welcome.routing = [topic]
                 peer.write(self._signer.pack(welcome))
         elif (message := self._checked(frames)) and peer.identity:
+            if message.type == replay.REPLAY:
+                return self._replay(peer, message)
+            self._replays.begin(message)
             self._on_message(peer.channel, peer.identity, message)
 
     def _checked(self, frames: zmtp.Frames) -> Message | None:

@@ -71,7 +71,7 @@ class ChannelsGate:
 
     async def end(self, stop: Stop) -> None:
         """Answer all pending and future requests with ``stop``. Call this once the kernel is gone."""
-        self._ended = stop
+        self._ended = stop.afterwards()
         self._kernel.close()
         for request, over in self.running.items():
             if not over.is_set() or request.stop:

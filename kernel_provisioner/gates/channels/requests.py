@@ -18,6 +18,14 @@ class Stop:
     name: str
     text: str
 
+    def afterwards(self) -> "Stop":
+        """For the cells that follow one which was stopped by ending its sandbox. They met no limit."""
+        if self.name not in ("CellTimeout", "TaskTimeout", "KeyboardInterrupt"):
+            return self
+        return Stop(
+            "SandboxLost", f"The sandbox has ended, and runs nothing until it is restarted. {self.text}"
+        )
+
 
 @dataclass(eq=False)
 class Request:
