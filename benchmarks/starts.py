@@ -129,14 +129,16 @@ def _restore(bench: Bench, policy: Policy) -> float:
         worker = LocalWorker(bench.state, cgroup)
 
         async def resume(sandbox: Sandbox) -> None:
-            await sandbox.resume(lambda _: None, lambda _: None, lambda _: None)
+            sandbox.report_to(lambda _: None, lambda _: None, lambda _: None)
+            await sandbox.resume()
             theirs.send(time.perf_counter() - began)
             await sandbox.destroy(orderly=False)
 
         try:
             prepared = worker.call(Prepare(order, str(folder)))
             began = time.perf_counter()
-            asyncio.run(resume(Sandbox(order, prepared, worker, cgroup)))
+            (sandbox := Sandbox(order, prepared, worker, cgroup, bench.state)).start()
+            asyncio.run(resume(sandbox))
         finally:
             worker.close()
             remove_tree(folder)

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from typing import Callable
 
-from . import binds, network, open_files, processes
+from . import binds, checkpoints, network, open_files, processes
 from .channels import Channels
 from .control import Control
 from .machine import PORTS, SHARES, Machine, Message
@@ -87,6 +87,8 @@ class Agent:
         self._ports = Ports(lambda: machine.dial(PORTS["forward"]), network.running_loop)
         self._pids_before_cell: set[int] = set()
         self._exited = threading.Event()
+        self._freezer = checkpoints.Freezer()
+        self._in_snapshot: set[str] = set()
 
     def run(self) -> None:
         self._machine.boot()
@@ -115,6 +117,7 @@ class Agent:
         loaded = self._start_kernel(self._config)["files"]
         ours = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
         mapped = processes.mapped_files(self._kernel.pid) + processes.mapped_files(os.getpid())
+        self._in_snapshot = set(mapped)
         return {"files": sorted({*loaded, *mapped, *filter(None, ours)})}
 
     def _start_kernel(self, config: Message) -> Message:
@@ -208,6 +211,40 @@ class Agent:
 
     def _on_stop_cell(self, request: Message) -> None:
         processes.stop_cell(self._kernel.pid, self._pids_before_cell | {os.getpid(), self._kernel.pid})
+
+    def _on_inspect(self, request: Message) -> Message:
+        return checkpoints.inspect(self._in_snapshot) | {"connections": network.connections()}
+
+    def _on_list_deleted(self, request: Message) -> Message:
+        return {"paths": checkpoints.deleted_files()}
+
+    def _on_hold_output(self, request: Message) -> None:
+        self._kernel.ask({"op": "hold"})
+
+    def _on_freeze(self, request: Message) -> Message:
+        """``thaw`` must follow, also if this fails."""
+        self._freezer.freeze()
+        cut = network.sleep(request["cut"])
+        for protocol, port in checkpoints.sockets_on_device():
+            raise RuntimeError(
+                f"a {protocol} socket (port {port}) is bound to the sandbox's outward address. Close it, or "
+                "bind it to 127.0.0.1 or 0.0.0.0"
+            )
+        open_files.write_back_mappings(self._shared)
+        self._machine.flush()
+        self._machine.freeze()
+        return {"connections": cut}
+
+    def _on_thaw(self, request: Message) -> None:
+        self._machine.thaw(request)
+        network.resume(request["network"])
+        self._channels.show()
+        self._freezer.thaw()
+        self._channels.connect()
+
+    def _on_release_output(self, request: Message) -> None:
+        self._channels.hide()
+        self._kernel.ask(request | {"op": "release"})
 
     def _on_close(self, request: Message) -> None:
         self._claimed = False

@@ -18,7 +18,7 @@ _DRAIN = 1.0  # Seconds to wait for a dead kernel's last messages to reach the h
 
 
 class Channels:
-    """If the host's ports are Unix sockets, the kernel dials them itself. It sees them only until the claim.
+    """If the host's ports are Unix sockets, the kernel dials them itself. It sees them only while it dials.
 
     Otherwise the agent relays between the host's ports and the kernel's sockets in ``folder``.
     """
@@ -32,7 +32,7 @@ class Channels:
         """Make the host's ports visible to the kernel, and return the address to dial for each channel."""
         if not self._machine.ports:
             return {}
-        os.mkdir(_EXPOSED_PORTS)
+        os.makedirs(_EXPOSED_PORTS, exist_ok=True)
         linux.mount(self._machine.ports, _EXPOSED_PORTS, flags=linux.MS_BIND)
         return {number: f"ipc://{_EXPOSED_PORTS}/host_{PORTS[name]}" for number, name in enumerate(_NAMES, 1)}
 

@@ -72,6 +72,14 @@ class Machine(ABC):
         """Send all pending reports. On backends where the guest reports, this is called after each cell."""
         return None
 
+    def freeze(self) -> None:
+        """The last step before a checkpoint. The processes are stopped, and the other streams are closed."""
+        return None
+
+    def thaw(self, request: Message) -> None:
+        """The first step after a checkpoint was taken or ``restored``. It also has ``time`` and ``seed``."""
+        return None
+
     def close(self) -> None:
         """Save scratch space for the next sandbox. The kernel and its children are gone."""
         return None

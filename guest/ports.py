@@ -50,7 +50,7 @@ class Ports:
         commands: dict[int, str | None] = dict.fromkeys(inodes, "")
         wanted = {f"socket:[{inode}]": inode for inode in inodes}
         for pid in sorted(processes.listed()) if wanted else ():
-            for target in wanted.keys() & _open_files(pid) if wanted else ():
+            for target in wanted.keys() & processes.open_files(pid) if wanted else ():
                 commands[wanted.pop(target)] = None if pid == os.getpid() else self._command(pid)
         return commands
 
@@ -126,13 +126,4 @@ def _listeners() -> list[_Listener]:
                     words = struct.unpack(f"!{len(address) // 8}I", bytes.fromhex(address))
                     packed = struct.pack(f"={len(words)}I", *words)  # Each word is printed as a number.
                     found.append(_Listener(socket.inet_ntop(family, packed), int(port, 16), int(fields[9])))
-    return found
-
-
-def _open_files(pid: int) -> set[str]:
-    found = set()
-    with suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
     return found

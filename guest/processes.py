@@ -16,7 +16,7 @@ def listed() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
-def _running(pids: Iterable[int]) -> list[int]:
+def running(pids: Iterable[int]) -> list[int]:
     found = []
     for pid in pids:
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
@@ -28,7 +28,7 @@ def _running(pids: Iterable[int]) -> list[int]:
 
 def threads(pids: Iterable[int]) -> int:
     count = 0
-    for pid in _running(pids):
+    for pid in running(pids):
         with suppress(OSError):
             count += len(os.listdir(f"/proc/{pid}/task"))
     return count
@@ -59,7 +59,7 @@ def stop_cell(kernel: int, older: set[int]) -> None:
 
     def started() -> list[int]:
         if not sessions:
-            return _running(listed() - older)
+            return running(listed() - older)
         family, found = _family(listed()), []
         for pid in family.keys() - older:
             ancestor, seen = pid, set(older)
@@ -68,7 +68,7 @@ def stop_cell(kernel: int, older: set[int]) -> None:
                 ancestor = family[ancestor][0]
             if ancestor not in family or family[ancestor][1] not in sessions:
                 found.append(pid)
-        return _running(found)
+        return running(found)
 
     strays = []
     for pid in started():
@@ -90,3 +90,12 @@ def mapped_files(pid: int) -> list[str]:
     with open(f"/proc/{pid}/maps", errors="surrogateescape") as file:
         fields = (line.rstrip("\n").split(None, 5) for line in file)
         return sorted({each[5] for each in fields if len(each) == 6 and each[5].startswith("/")})
+
+
+def open_files(pid: int) -> set[str]:
+    found = set()
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return found

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from . import commands, debugging, heap, plots, preload, seeds, startup, streams, versions
+from . import checkpoints, commands, debugging, heap, plots, preload, seeds, startup, streams, versions
 
 _REDIAL_INTERVAL = 5  # Milliseconds.
 
@@ -33,10 +33,6 @@ def main(descriptor: int) -> None:
             answer(getattr(kernel, request["op"])(request))
         except Exception as error:
             answer({"error": f"{type(error).__name__}: {error}"})
-        if request["op"] == "claim":
-            loop.remove_handler(descriptor)
-            stream.close()
-            connection.close()
 
     try:
         config = json.loads(stream.readline())
@@ -139,6 +135,21 @@ class _Kernel:
 
     def resume(self, request: dict[str, Any]) -> dict[str, Any]:
         seeds.reseed(self.app)
+        return {}
+
+    def hold(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._hold = checkpoints.Hold(self.app)
+        return {}
+
+    def release(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if restored := request["restored"]:
+                seeds.reseed_fork(self.app) if restored["forked"] else seeds.reseed_tls()
+                os.environ.update(restored["env"])
+                checkpoints.continue_count(self.app.shell, restored["count"])
+                checkpoints.update_comms(self.app, restored["comms"])
+        finally:
+            self._hold.release()
         return {}
 
     def rehearse(self, request: dict[str, Any]) -> dict[str, Any]:

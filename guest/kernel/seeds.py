@@ -41,10 +41,15 @@ def finding_generators() -> Iterator[None]:
     for each in gc.get_objects():
         if type(each) is random.Random and not _is_explicit(seeds.get(id(each))):
             _generators.append(each)
-        elif str(getattr(type(each), "__module__", "")).startswith("numpy.random._"):
+    _bit_generators.extend(_unseeded_bit_generators())
+
+
+def _unseeded_bit_generators() -> Iterator[Any]:
+    for each in gc.get_objects():
+        if str(getattr(type(each), "__module__", "")).startswith("numpy.random._"):
             sequence = getattr(each, "_seed_seq", None)
             if sequence is not None and not _is_explicit(getattr(sequence, "entropy", 0)):
-                _bit_generators.append(each)
+                yield each
 
 
 def _is_explicit(seed: object) -> bool:
@@ -59,6 +64,20 @@ def reseed(app: Any) -> None:
     reseed_modules(sys.modules)
     app.session.session = str(uuid.uuid4())
     app.kernel.ident = str(uuid.uuid4())
+
+
+def reseed_fork(app: Any) -> None:
+    """Also reseed the NumPy generators that cells have made without a seed."""
+    if "numpy.random" in sys.modules:
+        _bit_generators[:] = {
+            id(each): each for each in (*_bit_generators, *_unseeded_bit_generators())
+        }.values()
+    reseed(app)
+
+
+def reseed_tls() -> None:
+    """A rewind repeats what code draws, but no two connections may use the same keys."""
+    reseed_modules({name: module for name, module in sys.modules.items() if name == "_ssl"})
 
 
 def reseed_modules(modules: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import device, files
+from . import device, files, relay
 from .host import Host
 from .loop import Loop
 from .refusals import Refusals
@@ -27,9 +27,53 @@ from .resolver import Names, Resolver
 from .shortcuts import Shortcuts
 from .switch import Switch
 
+_SETTLE = 0.01  # Seconds for the resets of cut connections to reach their programs.
+
 _host: Host | None = None
-_loop: Loop | None = None
-_generation: queue.SimpleQueue[int] = queue.SimpleQueue()  # Passes the claim's generation to the thread.
+_network: _Network | None = None
+_names = Names()  # Programs remember these addresses, so they outlast the device.
+
+
+class _Network:
+    """The device and the listeners, which gVisor cannot save, and the thread that serves them."""
+
+    def __init__(self, host: Host) -> None:
+        self.loop = loop = Loop()
+        self.generation: queue.SimpleQueue[int] = queue.SimpleQueue()  # The thread waits for the claim's.
+        self._host = host
+        shortcuts = Shortcuts(loop, host)
+        self._switch = Switch(loop, host, device.create(), _names, shortcuts)
+        self._parts = self._switch, Resolver(loop, host, _names, shortcuts), Refusals(loop, host), shortcuts
+        host.on_change = [shortcuts.clear]
+        self._start(self._serve)
+
+    def _start(self, target: Callable[[], None]) -> None:
+        self._thread = threading.Thread(target=target, name="network", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        self._host.watch(self.loop, self.generation.get(), files.write)
+        self.loop.run()
+
+    def connections(self) -> int:
+        return self._switch.connecting + sum(each.is_open for each in list(relay.active))
+
+    def close(self, cut: bool) -> int:
+        self.loop.stop()
+        self._thread.join()
+        if (count := self.connections()) and not cut:
+            self._start(self.loop.run)
+            raise RuntimeError("it has an open connection")
+        while relay.active:
+            for each in list(relay.active):
+                each.close()
+            while self.loop.step(_SETTLE):
+                pass
+        for part in self._parts:
+            part.close()
+        self._host.hang_up()
+        self.loop.close()
+        return count
 
 
 def start(dial: Callable[[], socket.socket]) -> None:
@@ -39,34 +83,38 @@ def start(dial: Callable[[], socket.socket]) -> None:
     files.prepare()
 
 
-def wake() -> None:
-    """Make the device and the listeners, which gVisor cannot save. Calling it early makes `claim` quicker."""
-    global _loop
-    if _loop is None:
-        assert _host is not None
-        loop, names = Loop(), Names()
-        shortcuts = Shortcuts(loop, _host)
-        Switch(loop, _host, device.create(), names, shortcuts)
-        Resolver(loop, _host, names, shortcuts)
-        Refusals(loop, _host)
-        _host.on_change = [shortcuts.clear]
-        _loop = loop
-        threading.Thread(target=_serve, args=(_host, loop), name="network", daemon=True).start()
+def wake() -> _Network:
+    """Calling it early makes `claim` quicker."""
+    global _network
+    assert _host is not None
+    _network = _network or _Network(_host)
+    return _network
 
 
 def running_loop() -> Loop:
     """The loop that every relay must run on, because they share one buffer. It runs from the claim on."""
-    assert _loop is not None
-    return _loop
-
-
-def _serve(host: Host, loop: Loop) -> None:
-    host.watch(loop, _generation.get(), files.write)
-    loop.run()
+    return wake().loop
 
 
 def claim(config: dict[str, Any]) -> None:
     """Start serving. ``config`` comes from the gate, which sends it again whenever the rules change."""
-    wake()
+    network = wake()
     files.write(config)
-    _generation.put(config.get("generation", 0))
+    network.generation.put(config.get("generation", 0))
+
+
+def connections() -> int:
+    return wake().connections()
+
+
+def sleep(cut: bool) -> int:
+    """Close all of it, for a checkpoint. Returns how many connections that has cut, which needs ``cut``."""
+    global _network
+    count, _network = wake().close(cut), None
+    return count
+
+
+def resume(config: dict[str, Any] | None) -> None:
+    """Serve again, unless `sleep` has failed. A restored guest gets its new gate's ``config``."""
+    if _network is None:
+        claim(config or {"generation": -1})  # The gate answers an unknown generation with the present one.

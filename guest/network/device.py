@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 NAME = "gate"
@@ -35,6 +36,7 @@ class Device(NamedTuple):
     fd: int  # Each read gives one IP packet.
     inject: Callable[..., object]  # Hands the guest one IP packet.
     families: list[socket.AddressFamily]
+    close: Callable[[], None] = lambda: None  # Removes a TUN device, which gVisor cannot save.
 
 
 def create() -> Device:
@@ -42,9 +44,10 @@ def create() -> Device:
         _request(netlink, _RTM_NEWLINK, _link(socket.if_nametoindex("lo"), _IFF_UP))
         try:
             fd, inject = _tun()
+            close: Callable[[], None] = partial(os.close, fd)
         except OSError as no_tun:
             try:
-                fd, inject = _veth(netlink)
+                (fd, inject), close = _veth(netlink), lambda: None
             except OSError as error:
                 raise OSError(f"the guest's network needs TUN ({no_tun}) or veth ({error})") from None
         index = socket.if_nametoindex(NAME)
@@ -54,8 +57,8 @@ def create() -> Device:
         try:
             _route(netlink, index, socket.AF_INET6)
         except OSError:  # A kernel without IPv6. Names still reach IPv6 hosts: the host dials them.
-            return Device(fd, inject, [socket.AF_INET])
-        return Device(fd, inject, [socket.AF_INET, socket.AF_INET6])
+            return Device(fd, inject, [socket.AF_INET], close)
+        return Device(fd, inject, [socket.AF_INET, socket.AF_INET6], close)
 
 
 def _tun() -> tuple[int, Callable[..., object]]:

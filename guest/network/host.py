@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 from .loop import READ, Loop
 
@@ -16,10 +17,16 @@ class Host:
         self.on_change: list[Callable[[], None]] = []
         self._dial = dial
         self._questions: socket.socket | None = None
+        self._links: WeakSet[socket.socket] = WeakSet()
+
+    def hang_up(self) -> None:
+        for link in list(self._links):
+            link.close()
+        self._questions = None
 
     def open(self, **request: Any) -> socket.socket:
         """Dial the gate and send one request."""
-        link = self._dial()
+        self._links.add(link := self._dial())
         try:
             if link.gettimeout() is not None:
                 link.setblocking(True)

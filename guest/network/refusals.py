@@ -36,6 +36,7 @@ class Refusals:
     def __init__(self, loop: Loop, host: Host) -> None:
         self._loop, self._host = loop, host
         self._count = 0
+        self._timer: threading.Timer | None = None
         with suppress(OSError):  # Then there are no such notes.
             self._socket = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
             self._socket.setblocking(False)
@@ -45,6 +46,13 @@ class Refusals:
             with suppress(OSError):  # gVisor has no filters.
                 _keep_only_resets(self._socket)
             self._watch()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+        if hasattr(self, "_socket"):
+            self._socket.close()
 
     def _watch(self) -> None:
         self._loop.watch(self._socket.fileno(), READ, self._read)
@@ -57,9 +65,9 @@ class Refusals:
                 self._host.ask(op="refused", port=port)
         self._count = 0
         self._loop.forget(self._socket.fileno())
-        timer = threading.Timer(_REST, self._watch)
-        timer.daemon = True
-        timer.start()
+        self._timer = threading.Timer(_REST, self._watch)
+        self._timer.daemon = True
+        self._timer.start()
 
 
 def _keep_only_resets(raw: socket.socket) -> None:

@@ -13,6 +13,8 @@ _UP = 1 << 18  # The largest frame that the gate takes.
 _BUFFER = memoryview(bytearray(1 << 20))  # All relays share this, and copy only what they cannot send.
 _MAX_PIECES = 512  # Under Linux's limit for one sendmsg.
 
+active: set[Relay] = set()
+
 
 def abort(connection: socket.socket) -> None:
     """Close with a reset, so that the program does not take a cut connection for a finished one."""
@@ -67,6 +69,7 @@ class Relay:
         if program.family != socket.AF_UNIX:
             program.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         gate.setblocking(False)
+        active.add(self)
         self._program_ready()
 
     def _await(self) -> None:
@@ -88,7 +91,7 @@ class Relay:
             except BlockingIOError:
                 pass
             except (OSError, EOFError):
-                self._close()
+                self.close()
                 return
         self._await()
 
@@ -133,7 +136,13 @@ class Relay:
             self._program_told = True
             self._program.shutdown(socket.SHUT_WR)
 
-    def _close(self) -> None:
+    @property
+    def is_open(self) -> bool:
+        """Whether the program could still use this connection."""
+        return not (self._program_ended and self._program_told)
+
+    def close(self) -> None:
+        active.discard(self)
         self._loop.forget(self._program.fileno())
         self._loop.forget(self._gate.fileno())
         self._gate.close()

@@ -77,6 +77,9 @@ class Resolver:
         self._socket.bind(("127.0.0.1", 53))
         loop.watch(self._socket.fileno(), READ, self._serve)
 
+    def close(self) -> None:
+        self._socket.close()
+
     def _serve(self) -> None:
         query, client = self._socket.recvfrom(4096)
         if len(query) >= 12 and not query[2] & 0x80:

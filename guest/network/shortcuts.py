@@ -47,6 +47,11 @@ class Shortcuts:
             self._active.clear()
             self._install()
 
+    def close(self) -> None:
+        self.clear()
+        for listener in self._listeners.values():
+            listener.close()
+
     def _listen(self, destination: Destination, name: str) -> None:
         listener = self._listeners.pop(destination, None)
         if listener is None:

@@ -42,14 +42,28 @@ class Switch:
         self._unaccepted: dict[bytes, tuple[bytes, socket.socket, float]] = {}
         self._finished: OrderedDict[bytes, None] = OrderedDict()
         self._listening: dict[int, tuple[bytes, bytes]] = {}
+        self._listeners: list[socket.socket] = []
         for family in device.families:
             own, peer = ADDRESSES[family]
             listener = socket.create_server((own, 0), family=family, backlog=_MAX_HELD)
             listener.setblocking(False)
+            self._listeners.append(listener)
             addresses = socket.inet_pton(family, peer) + socket.inet_pton(family, own)
             self._listening[len(addresses) // 2] = addresses, struct.pack("!H", listener.getsockname()[1])
             loop.watch(listener.fileno(), READ, partial(self._accept, listener))
         loop.watch(device.fd, READ, self._read)
+
+    @property
+    def connecting(self) -> int:
+        return len(self._held) + len(self._unaccepted)
+
+    def close(self) -> None:
+        for data in self._held.values():
+            if packet := packets.parse(data):
+                self._inject(packets.reset(packet))
+        for listener in self._listeners:
+            listener.close()
+        self._device.close()
 
     def _read(self) -> None:
         for _ in range(_BATCH):

@@ -16,6 +16,7 @@ from .processes import AsyncProcess, Process, ProcessOutput
 from .results import (
     CellError,
     Change,
+    Checkpoint,
     FileInfo,
     Forward,
     HostRequest,
@@ -32,6 +33,7 @@ __all__ = [
     "AsyncSandbox",
     "CellError",
     "Change",
+    "Checkpoint",
     "FileInfo",
     "Forward",
     "HostRequest",

@@ -12,17 +12,30 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+from ..control import checkpoints
 from ..errors import Code, SandboxError
 from . import arguments, calls, processes, transfers
 from .arguments import Command, Size, Variables
 from .asking import OnAsk
 from .channels import Cell, Replayed
+from .checkpoints import result_of, shown, wanted
 from .history import Paths
 from .kernel import Kernel
 from .listing import AsyncListing, Labels, checked_labels
 from .outputs import Outputs, error_of
 from .processes import AsyncProcess
-from .results import CellError, Change, FileInfo, Forward, Output, Port, Result, Transfer, UndoResult
+from .results import (
+    CellError,
+    Change,
+    Checkpoint,
+    FileInfo,
+    Forward,
+    Output,
+    Port,
+    Result,
+    Transfer,
+    UndoResult,
+)
 from .settings import checked
 from .streams import Streams
 from .transfers import Place
@@ -365,6 +378,31 @@ class AsyncSandbox(AsyncListing):
         """Drop all staged changes for good."""
         self._kernel.check_started()
         return await asyncio.to_thread(self._kernel.history.discard)
+
+    # Checkpoints
+
+    async def checkpoint(self, label: str | None = None) -> Checkpoint:
+        """Save the variables, processes and files. Open network connections are closed."""
+        async with self._kernel.turn():
+            return shown(await self._kernel.control(lambda sandbox: checkpoints.take(sandbox, label)))
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        self._kernel.check_started()
+        index = await asyncio.to_thread(checkpoints.index, self._kernel.launch.state, self.id)
+        return [*map(shown, index.checkpoints)]
+
+    async def remove_checkpoint(self, point: Checkpoint | str) -> None:
+        """By itself, its id or its label."""
+        await self._kernel.control(lambda sandbox: checkpoints.remove(sandbox, str(wanted(point))))
+
+    async def rewind(self, to: Checkpoint | str | int, *, force: bool = False) -> UndoResult:
+        """Go back to a checkpoint, or to before a cell. A sandbox that was lost is first restarted."""
+        target, kernel = wanted(to), self._kernel
+        async with kernel.turn():
+            if kernel.is_lost:
+                await kernel.restart(keep_clocks=True)
+            return result_of(await kernel.control(lambda sandbox: checkpoints.rewind(sandbox, target, force)))
 
     # Ports
 

@@ -20,7 +20,7 @@ from .history import Paths
 from .kernel import CLOSED
 from .listing import Labels, Listing
 from .processes import Process
-from .results import Change, FileInfo, Forward, Port, Result, Transfer, UndoResult
+from .results import Change, Checkpoint, FileInfo, Forward, Port, Result, Transfer, UndoResult
 from .transfers import Place
 
 T = TypeVar("T")
@@ -315,6 +315,22 @@ class Sandbox(Listing):
     def discard(self) -> UndoResult:
         """Drop all staged changes for good."""
         return self._box._kernel.history.discard()
+
+    def checkpoint(self, label: str | None = None) -> Checkpoint:
+        """Save the variables, processes and files. Open network connections are closed."""
+        return self._wait(self._box.checkpoint(label))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        return self._wait(self._box.checkpoints())
+
+    def remove_checkpoint(self, point: Checkpoint | str) -> None:
+        """By itself, its id or its label."""
+        self._wait(self._box.remove_checkpoint(point))
+
+    def rewind(self, to: Checkpoint | str | int, *, force: bool = False) -> UndoResult:
+        """Go back to a checkpoint, or to before a cell. A sandbox that was lost is first restarted."""
+        return self._wait(self._box.rewind(to, force=force))
 
     def forward(self, port: int) -> Forward:
         """Open a port that ``ports`` covers, for HTTP and WebSockets. A restart closes it."""

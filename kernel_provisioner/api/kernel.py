@@ -61,6 +61,11 @@ class Kernel:
         """Whether the sandbox that got the latest cell is still there."""
         return bool(self._used and not self._used.closed.is_set())
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the present sandbox has ended. Its channels stay open for a moment after its last cell."""
+        return bool(self._channels and self._channels.closed.is_set()) or self.history.has_ended()
+
     async def control(self, act: Callable[[sandboxes.RunningSandbox], T]) -> T:
         self.check_open()
         await self._reach()

@@ -111,6 +111,18 @@ class UndoResult:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """A sandbox's variables, processes and files between two cells."""
+
+    id: str
+    cell: int  # The last cell that had run, or 0.
+    label: str | None
+    size: int  # The bytes that it added to the kernel's other checkpoints.
+    time: float  # In seconds since the epoch.
+    automatic: bool  # It may be dropped to make room.
+
+
+@dataclass(frozen=True)
 class HostRequest:
     """What ``on_ask`` gets: a connection to an unlisted host, which waits for the answer."""
 

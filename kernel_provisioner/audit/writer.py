@@ -79,6 +79,11 @@ class AuditLog:
         return self._last_cell
 
     @property
+    def records(self) -> int:
+        """The number of the last record."""
+        return self._records
+
+    @property
     def head(self) -> str:
         """The hash of the last record."""
         return self._head

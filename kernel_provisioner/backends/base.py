@@ -72,6 +72,21 @@ class Machine(ABC):
         Returns what the files gate must serve for it, and what the guest needs to mount it.
         """
 
+    def descriptors(self) -> list[int]:
+        """Those that ``save`` needs."""
+        return []
+
+    def save(self, folder: Path) -> socket.socket | None:
+        """Write the frozen guest into ``folder``. It lives on, also if this fails.
+
+        A forked child calls this. It returns a new control stream, if the save has cut the last one.
+        """
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Let a guest that comes from a checkpoint start. Its files are in place, and ``connect`` follows."""
+        raise NotImplementedError
+
     @abstractmethod
     def kill(self) -> None:
         """Begin to destroy the sandbox, without waiting. ``pid`` exits once nothing of it runs."""
@@ -101,6 +116,9 @@ class Backend(ABC):
     """Folders of the backend's own, to put first in the kernel's variables of these names."""
 
     gpus: tuple[str, ...] = ()
+
+    why_unsaved: ClassVar[str | None] = None
+    """Why its sandboxes can have no checkpoints, if they cannot."""
 
     def describe(self) -> str:
         """What a kernel is "isolated by"."""
@@ -137,3 +155,15 @@ class Backend(ABC):
 
         The first process that the backend forks calls ``enter``, which puts it under the sandbox's limits.
         """
+
+    def restore_checkpoint(
+        self,
+        image: Image,
+        shape: Shape,
+        snapshot: Path,
+        checkpoint: Path,
+        folder: Path,
+        enter: Callable[[], None],
+    ) -> Machine:
+        """As ``restore``, from what ``Machine.save`` wrote. Nothing runs until ``Machine.release``."""
+        raise NotImplementedError

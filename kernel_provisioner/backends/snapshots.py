@@ -73,6 +73,10 @@ class Snapshot:
         self._manifest.loaded = loaded.stamps
         return False
 
+    def loaded(self) -> Watched:
+        """The host's files that the guest holds, as they were when it loaded them."""
+        return (Watched.load(self.folder / "checksums") or Watched(self._manifest.loaded)) | self._warmed
+
     def warm(self, backend: Backend, image: Image, shape: Shape, control: socket.socket) -> None:
         """For a cold start: bring the guest to where a restored one is. It goes stale as a snapshot does."""
         known = Watched.load(self.folder / "warmed")

@@ -23,7 +23,6 @@ from . import stamps
 _log = logging.getLogger(__name__)
 
 _FORMAT = 1
-_SECOND = 10**9
 _UNSETTLED = -1  # In place of a change time that the next write might leave as it is. It matches no file.
 
 _Stored = tuple[int, list[tuple[bytes, stamps.Stamp, str | None]]]  # Bytes, as a path may not be UTF-8.
@@ -55,8 +54,15 @@ class Watched:
     def load(cls, file: Path) -> "Watched | None":
         """None if the file is missing or damaged."""
         try:
-            version, rows = msgspec.msgpack.decode(file.read_bytes(), type=_Stored)
-        except (OSError, msgspec.DecodeError):
+            return cls.decode(file.read_bytes())
+        except OSError:
+            return None
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Watched | None":
+        try:
+            version, rows = msgspec.msgpack.decode(data, type=_Stored)
+        except msgspec.DecodeError:
             return None
         watched = cls()
         for name, stamp, checksum in rows:
@@ -66,8 +72,11 @@ class Watched:
         return watched if version == _FORMAT else None
 
     def save(self, file: Path) -> None:
+        write_file(file, self.encode())
+
+    def encode(self) -> bytes:
         rows = [(os.fsencode(path), stamp, self.checksums.get(path)) for path, stamp in self.stamps.items()]
-        write_file(file, msgspec.msgpack.encode((_FORMAT, rows)))
+        return msgspec.msgpack.encode((_FORMAT, rows))
 
     def __or__(self, other: "Watched") -> "Watched":
         ours = {path: checksum for path, checksum in self.checksums.items() if path not in other.stamps}
@@ -96,8 +105,7 @@ def _settled(stamp: stamps.Stamp) -> stamps.Stamp:
     if not stamp:
         return None
     inode, size, changed = stamp
-    tick = stamps.TICK if changed % _SECOND else 2 * _SECOND  # Some file systems keep only whole seconds.
-    return (inode, size, _UNSETTLED) if abs(time.time_ns() - changed) <= tick else stamp
+    return (inode, size, _UNSETTLED) if abs(time.time_ns() - changed) <= stamps.tick_of(changed) else stamp
 
 
 def _checksum(path: str) -> str | None:

@@ -46,6 +46,11 @@ def first_change(stamps: Stamps) -> str | None:
     return next((path for path, stamp in stamps.items() if of(path) != stamp), None)
 
 
+def tick_of(moment: int) -> int:
+    """The grain of the clock that gave a file this time. Some file systems keep only whole seconds."""
+    return TICK if moment % 10**9 else 2 * 10**9
+
+
 def now() -> int:
     """The present time, for ``changed_since``. It allows for file times, which lag by up to a clock tick."""
     time.sleep(TICK / 1e9)

@@ -27,9 +27,9 @@ def _connect(address: Path) -> Link[None]:
         raise SandboxError("The kernel's warden has ended.", code=Code.GONE) from error
 
 
-def call(address: Path, request: Request[R]) -> R:
+def call(address: Path, request: Request[R], timeout: float = TIMEOUT) -> R:
     with closing(_connect(address)) as link:
-        return link.call(request, TIMEOUT)
+        return link.call(request, timeout)
 
 
 async def ask(address: Path, request: Request[R]) -> R:

@@ -67,6 +67,8 @@ class Policy:
     audit_retention: float | None = 90 * DAY
     audit_max_size: int | None = GiB
     undo_max_size: int | None = 2 * GiB
+    checkpoints: str = "auto"
+    checkpoint_max_size: int | None = 4 * GiB
 
     def to_json(self) -> dict[str, Any]:
         return {each.name: jsonable(getattr(self, each.name)) for each in fields(self)}
@@ -98,6 +100,7 @@ _AGENT = {
     "processes": 256,
     "disk": 2 * GiB,
     "max_output": 8 * MiB,
+    "checkpoints": "manual",
 }
 # What each profile changes in ``Policy()``.
 PROFILES: dict[str, dict[str, Any]] = {
@@ -318,6 +321,14 @@ SETTINGS: dict[str, Setting] = {
     "audit_retention": _duration("How long the audit log of an ended kernel is kept.", in_project=False),
     "audit_max_size": _size("The size of one audit log at which its sandbox stops.", in_project=False),
     "undo_max_size": _size("The most that undo keeps for one kernel.", in_project=False),
+    "checkpoints": Setting(
+        "auto, which also takes checkpoints between cells; manual; or off.",
+        lambda value: "off" if values.is_off(value) else values.choice(value, ("auto", "manual", "off")),
+        order=Order.RANKED,
+        in_project=True,
+        ranks={"auto": 0, "manual": 1, "off": 2},
+    ),
+    "checkpoint_max_size": _size("The most that one kernel's checkpoints take. Automatic ones are thinned."),
 }
 
 

@@ -132,6 +132,64 @@ class Flush(Request[Done], frozen=True):
     )
 
 
+_Count = Annotated[int, Meta(ge=0, le=1 << 60)]
+
+
+class Inspected(Done, frozen=True):
+    memory: _Count
+    mapped: list[str]  # The mapped files, other than those of the snapshot.
+    shared: list[str]  # The files in shared mappings.
+    connections: _Count
+
+
+class Inspect(Request[Inspected], frozen=True):
+    """What would a checkpoint hold now?"""
+
+
+class DeletedFiles(Done, frozen=True):
+    paths: Annotated[list[Annotated[str, Meta(max_length=300)]], Meta(max_length=3)]
+
+
+class ListDeleted(Request[DeletedFiles], frozen=True):
+    """Name a few files that are deleted and still open."""
+
+
+class HoldOutput(Request[Done], frozen=True):
+    """The kernel queues its output and publishes only ``sandbox_held``, until ``ReleaseOutput``."""
+
+
+class Cut(Done, frozen=True):
+    connections: _Count
+
+
+class Freeze(Request[Cut], frozen=True):
+    """Stop every process, and close every stream to the host but this one. ``Thaw`` must follow."""
+
+    cut: bool  # Without it, this fails if a connection is open.
+
+
+class Thaw(Request[Done], frozen=True):
+    """Continue the processes, and dial the kernel's channels again."""
+
+    time: float
+    seed: str
+    restored: bool = False
+    network: GuestNetwork | None = None  # A restored guest has a new network gate.
+
+
+class Restoration(Struct, frozen=True):
+    """What a restored kernel must know of the time since its checkpoint."""
+
+    count: int  # The last execution count that clients have seen.
+    comms: list[str]  # Those that clients have open.
+    env: dict[str, str]
+    forked: bool
+
+
+class ReleaseOutput(Request[Done], frozen=True):
+    restored: Restoration | None
+
+
 class CloseGuest(Request[Done], frozen=True, tag="close"):
     """Kill the kernel, and write the scratch disk out."""
 

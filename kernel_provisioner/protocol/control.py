@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from .base import Done, Request
+from .checkpoints import Checkpoint, Taken, Undone
 from .gates import AllowedHosts
 
 MAX_MESSAGE = 16 << 10  # Under the machine's service, the caller is not trusted with the warden's memory.
@@ -62,6 +63,8 @@ class Status(Done, frozen=True):
     unlisted_hosts: str = "deny"
     outputs: str = ""
     expiring: bool = False  # Whether the end of its lifetime is near.
+    checkpoints: str = "off"
+    checkpoints_note: str | None = None  # Why there can be none, or why the last automatic one was left out.
     persisted: str | None = None  # The name of its store, which is not shown.
 
     def to_json(self) -> dict[str, Any]:
@@ -185,6 +188,37 @@ class AnswerQuestion(Request[Answered], frozen=True):
     choice: Choice
 
 
+MAX_LABEL = 200
+
+
+class TakeCheckpoint(Request[Taken], frozen=True):
+    label: Annotated[str, msgspec.Meta(max_length=MAX_LABEL)] | None = None
+    automatic: bool = False  # It may be dropped to make room, like those that the warden takes by itself.
+
+
+class RemoveCheckpoint(Request[Done], frozen=True):
+    checkpoint: str  # An id or a label.
+
+
+class Rewound(Done, frozen=True):
+    files: Undone
+    checkpoint: Checkpoint  # If ``files`` has conflicts, nothing has changed.
+    previous: Checkpoint | None = None  # A rewind to this takes the rewind back.
+
+
+class Rewind(Request[Rewound], frozen=True):
+    to: str | int  # A checkpoint's id or label, or the cell before which it was taken.
+    force: bool = False
+
+
+class Pause(Request[Taken], frozen=True):
+    pass
+
+
+class Resume(Request[Done], frozen=True):
+    pass
+
+
 class LogUndo(Request[Done], frozen=True, tag="undone"):
     """Record this action in the audit log. The service takes this too, for a kernel that has ended."""
 
@@ -209,4 +243,9 @@ ToControlSocket = (
     | WatchQuestions
     | AnswerQuestion
     | LogUndo
+    | TakeCheckpoint
+    | RemoveCheckpoint
+    | Rewind
+    | Pause
+    | Resume
 )

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ..policy import Policy
 from ..policy.remedies import Remedies
 from .base import Done, Event, Request
+from .checkpoints import FileTables, NetworkTables
 
 
 class Cell(Request[Done], frozen=True):
@@ -84,6 +85,11 @@ class ClaimFiles(Request[Done], frozen=True):
     home: str = ""  # The user's, on the host.
     remedies: Remedies = Remedies()
     aliases: tuple[str, ...] = ()  # The further places in the guest at which shares appear.
+    tables: str = ""  # From ``SaveFiles``, if the guest is restored from a checkpoint.
+
+
+class SaveFiles(Request[FileTables], frozen=True):
+    """The guest is frozen. Later changes begin a new step in the undo journal."""
 
 
 class DiskUsage(Done, frozen=True):
@@ -151,6 +157,11 @@ class ClaimNetwork(Request[NetworkClaimed], frozen=True):
     environments: tuple[str, ...] = ()  # The Python environments, which the guest can read too.
     ceiling: list[str] | None = None  # The administrator's, for `allow_hosts`.
     remedies: Remedies = Remedies()
+    tables: NetworkTables | None = None  # From ``SaveNetwork``, if the guest is restored from a checkpoint.
+
+
+class SaveNetwork(Request[NetworkTables], frozen=True):
+    pass
 
 
 class AllowedHosts(Done, frozen=True):
@@ -186,8 +197,16 @@ class Settle(Request[Done], frozen=True):
 
 
 ToFilesGate = (
-    AttachFiles | ClaimFiles | Cell | ListOpenFiles | ReleaseUnseen | MeasureDisk | ChargeDisk | Close
+    AttachFiles
+    | ClaimFiles
+    | Cell
+    | ListOpenFiles
+    | ReleaseUnseen
+    | MeasureDisk
+    | ChargeDisk
+    | SaveFiles
+    | Close
 )
-ToNetworkGate = AttachNetwork | ClaimNetwork | Cell | ChangeRule | Settle | Close
+ToNetworkGate = AttachNetwork | ClaimNetwork | Cell | ChangeRule | Settle | SaveNetwork | Close
 ToExecMonitor = Cell | Close
 FromGate = Record | Note | FailCell | Fault | Grown | Held | NoLongerHeld

@@ -16,6 +16,7 @@ from ..policy import SETTINGS, Policy
 from ..policy.environment import engine_variables, is_read_at_start, variables
 from ..policy.remedies import Remedies
 from .base import Command, Event, Failed
+from .checkpoints import Origin
 
 # Raise the number when a message changes. The checksum keeps a process from ignoring a setting it lacks.
 VERSION = f"5.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
@@ -84,6 +85,7 @@ class Claim(Struct, frozen=True):
     spellings: dict[str, str] = {}  # Each mount that was written through a link, and its real path.
     remedies: Remedies = Remedies()
     in_server: bool = False  # A Jupyter server starts it, so a page may soon watch its questions.
+    checkpoint: Origin | None = None  # The sandbox is restored from this, and not from the snapshot.
 
 
 class Launch(Command, frozen=True):

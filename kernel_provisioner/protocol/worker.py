@@ -23,6 +23,7 @@ class Prepared(Done, frozen=True):
     note: str | None
     image_digest: str | None
     python: str
+    why_unsaved: str | None = None  # Why this sandbox can have no checkpoints, if it cannot.
 
 
 class Prepare(Request[Prepared], frozen=True):
@@ -40,6 +41,30 @@ class Restored(Done, frozen=True):
 class Restore(Request[Restored], frozen=True):
     """Start the runtime and the gates, and hand over the descriptors that lead to them."""
 
+    checkpoint: str | None = None  # The folder of an unpacked one. Its guest waits for ``ReleaseGuest``.
+
+
+class Released(Done, frozen=True):
+    fds: list[int]  # The control stream.
+
+
+class ReleaseGuest(Request[Released], frozen=True):
+    pass
+
+
+class Clear(Request[Done], frozen=True):
+    """End the runtime and the gates, and wait until they have gone. Another ``Restore`` may follow."""
+
+
+class Job(Done, frozen=True):
+    fds: list[int]  # The connection to it. It ends when that is closed.
+
+
+class StartJob(Request[Job], frozen=True):
+    """Fork a process that serves ``checkpoints.ToJob``."""
+
+    claim: Claim
+
 
 class Layout(Done, frozen=True):
     """What a claim comes to among the host's files."""
@@ -52,6 +77,7 @@ class Layout(Done, frozen=True):
     image_paths: list[str]
     notes: list[str]
     fds: list[int]  # A microVM's scratch disk, so that the warden can see how full it is.
+    saved: dict[str, str]  # The host's folders and files that a checkpoint holds, by a lasting name.
 
 
 class LayOut(Request[Layout], frozen=True):
@@ -122,5 +148,8 @@ class DropUnused(Request[Lines], frozen=True):
 
 
 SandboxRequest = Prepare | Restore | LayOut | DescribeTools | CheckSnapshot | DiscardSnapshot | Diagnose
-WorkerRequest = SandboxRequest | FindObstacles | Remove | Forget | PrepareMicrovm | DropUnused
+CheckpointRequest = ReleaseGuest | Clear | StartJob
+WorkerRequest = (
+    SandboxRequest | CheckpointRequest | FindObstacles | Remove | Forget | PrepareMicrovm | DropUnused
+)
 ToWorker = WorkerRequest | KillGuest

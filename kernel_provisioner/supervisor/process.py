@@ -211,7 +211,7 @@ class Supervisor:
         # `auto` decides once for each kernel, because scratch space does not pass between backends.
         kept = lease.isolation if command.order.isolation == "auto" else None
         try:
-            warden = self._start_warden(command.order, pooled=False, isolation=kept)
+            warden = self._start_warden(command.order, False, kept, bool(command.claim.checkpoint))
         except SandboxError as error:
             return self._end_launch(lease, Failed.of(error))
         _log.debug("Launching in %s.", warden.folder, extra={"kernel": command.claim.id})
@@ -272,24 +272,29 @@ class Supervisor:
 
     # Wardens
 
-    def _start_warden(self, order: launch.Order, pooled: bool, isolation: str | None = None) -> Warden:
+    def _start_warden(
+        self, order: launch.Order, pooled: bool, isolation: str | None = None, for_checkpoint: bool = False
+    ) -> Warden:
         """A new warden for the pool. For a kernel, one from the pool is preferred."""
         reservation = self._admission.reserve(order, pooled)
         try:
-            warden = (None if pooled else self._pool.take(order)) or self._fork_warden(
-                order, pooled, isolation
-            )
+            waiting = None if pooled or for_checkpoint else self._pool.take(order)
+            warden = waiting or self._fork_warden(order, pooled, isolation, for_checkpoint)
         except OSError as error:
             reservation()
             raise SandboxError(f"No warden can be started: {error}.") from error
         warden.hold(reservation)
         return warden
 
-    def _fork_warden(self, order: launch.Order, pooled: bool, isolation: str | None) -> Warden:
+    def _fork_warden(
+        self, order: launch.Order, pooled: bool, isolation: str | None, for_checkpoint: bool
+    ) -> Warden:
         ours, theirs = socket.socketpair()
         folder = self._home / "sandboxes" / uuid.uuid4().hex[:16]
         wanted = msgspec.structs.replace(order, isolation=isolation or order.isolation)
-        main = partial(warden_process.run, theirs, wanted, self._state, folder, self._workers, pooled)
+        main = partial(
+            warden_process.run, theirs, wanted, self._state, folder, self._workers, pooled, for_checkpoint
+        )
         with theirs:
             process = self._loop.fork(
                 "sandbox-warden", main, lambda failed: self._on_exit(warden, failed), theirs.fileno()

@@ -17,9 +17,9 @@ Invariants:
 """
 
 from .failures import CannotKeep, is_over_limit
-from .journal import mount_store
+from .journal import mount_store, positions
 from .listing import Change, Entry, text_diff
-from .operations import Conflict, Result, changes, gaps, redo, undo
+from .operations import Conflict, Result, changes, gaps, redo, undo, undo_to
 from .plan import Problem
 from .recorder import Recorder
 from .restoration import Stopped
@@ -37,7 +37,9 @@ __all__ = [
     "gaps",
     "is_over_limit",
     "mount_store",
+    "positions",
     "redo",
     "text_diff",
     "undo",
+    "undo_to",
 ]

@@ -98,6 +98,7 @@ def _state(fields: list[Any] | None) -> State | None:
 
 class History:
     def __init__(self, store: Path) -> None:
+        self.store = store
         self.steps: list[PastStep] = []
         self.spans: dict[str, list[Span]] = {}
         self.keep_records: dict[Inode, list[KeepRecord]] = {}

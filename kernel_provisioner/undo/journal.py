@@ -69,6 +69,12 @@ def mount_stores(store: Path) -> list[Path]:
     return sorted(each.parent for each in store.glob("mounts/*/journal"))
 
 
+def positions(store: Path) -> dict[str, int]:
+    """The length of each of a kernel's journals, by the path of its store within the kernel's."""
+    stores = filter(exists, (store, *mount_stores(store)))
+    return {str(each.relative_to(store)): (each / "journal").stat().st_size for each in stores}
+
+
 def exists(store: Path) -> bool:
     """Whether anything was ever recorded. Raises if the store cannot be examined."""
     try:

@@ -3,7 +3,7 @@
 Each function takes a store, which is the folder ``<state>/undo/<kernel id>``.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..errors import SandboxError
 from .checkpoints import is_checkpoint
 from .comparison import Comparer, Comparison
 from .history import History, PastStep, Project
-from .journal import Journal, encoded, exists, mount_stores
+from .journal import Journal, encoded, exists, mount_stores, positions
 from .listing import Change, in_order, listed
 from .originals import Originals
 from .plan import Problem, complete
@@ -90,7 +90,22 @@ def redo(store: Path, force: bool = False) -> Result:
     return _go_back(store, "redo", History.since_last_undo, force)
 
 
-def _go_back(store: Path, kind: str, choose: Callable[[History], list[PastStep]], force: bool) -> Result:
+def undo_to(store: Path, marks: Mapping[str, int], force: bool = False, dry_run: bool = False) -> Result:
+    """Put them back as they were when ``positions`` gave ``marks``. A ``dry_run`` only plans that."""
+    now = positions(store)
+    if any(now.get(name, 0) < length for name, length in marks.items()):
+        raise SandboxError(f"The undo store {store} was removed, so the files cannot be put back.")
+
+    def since(history: History) -> list[PastStep]:
+        mark = marks.get(str(history.store.relative_to(store)), 0)
+        return [step for step in history.steps if step.position > mark]
+
+    return _go_back(store, "undo", since, force, dry_run)
+
+
+def _go_back(
+    store: Path, kind: str, choose: Callable[[History], list[PastStep]], force: bool, dry_run: bool = False
+) -> Result:
     """Every folder is checked for conflicts before any is touched."""
     with ExitStack() as stack:
         parts = [_Part(each, each != store, stack) for each in (store, *mount_stores(store)) if exists(each)]
@@ -100,7 +115,7 @@ def _go_back(store: Path, kind: str, choose: Callable[[History], list[PastStep]]
         conflicts = [each for part, steps in chosen for each in part.plan(kind, steps, force)]
         if conflicts and not force:
             raise Conflict(conflicts)
-        working = [part for part, _ in chosen if part.has_work(kind)]
+        working = [part for part, _ in chosen if part.has_work(kind) and not dry_run]
         # A redo takes the last undo of each store, so the stores with nothing to restore record one too.
         if not any(part.resumes(kind) for part in parts):
             for part in parts if working else ():

@@ -35,6 +35,9 @@ class Cells:
     def record(self, type: str, fields: dict[str, Any]) -> None:
         self._context.recorder.record(type, fields)
 
+    async def admit(self, request: Request) -> Stop | None:
+        return await self._context.checkpoints.admit(request)
+
     def refusal(self, request: Request) -> Stop | None:
         if ordered := self._context.lifecycle.ordered:
             return ordered.stop
@@ -101,6 +104,8 @@ class Cells:
             recorder.cells.remove(request.cell)
         if request.cell and not any(each.cell for each in context.gate.running if each is not request):
             context.feed(Progress.CELLS_FINISHED)
+        if request.shows_output:
+            context.checkpoints.cell_finished()
 
     async def _flush(self) -> None:
         """Have the guest hand over what the cell left in its memory, so that it counts as this cell's."""

@@ -9,6 +9,7 @@ from typing import Any
 from ..gates.channels.gate import ChannelsGate
 from ..protocol.launch import Claim
 from .carried import Carried
+from .checkpoints import Checkpoints
 from .clocks import Clocks, Lifetime
 from .lifecycle import Event, Lifecycle
 from .ports import Ports
@@ -32,6 +33,7 @@ class Context:
     early_notes: list[str] = field(default_factory=list)  # About code that ran as the kernel started.
     detached: bool = False
     questions: Questions = field(init=False)
+    checkpoints: Checkpoints = field(init=False)
     # These exist once ``lifecycle.served`` is true.
     clocks: Clocks = field(init=False)
     gate: ChannelsGate = field(init=False)
@@ -39,4 +41,5 @@ class Context:
 
     def __post_init__(self) -> None:
         self.detached = self.claim.detached
-        self.questions = Questions(self.sandbox.network, self.recorder)
+        self.questions = Questions(lambda: self.sandbox.network, self.recorder)
+        self.checkpoints = Checkpoints(self)

@@ -26,6 +26,9 @@ class State(StrEnum):
     CLAIMED = auto()
     IDLE = auto()
     BUSY = auto()
+    SAVING = auto()
+    REWINDING = auto()  # The guest is being replaced, or ended for a pause.
+    PAUSED = auto()
     RESTARTING = auto()  # The kernel has been asked to shut down, perhaps to start another.
     ENDED = auto()
 
@@ -52,6 +55,10 @@ class Progress(Enum):
     OPENED = auto()  # The kernel is in its project and under its limits, and its channels are open.
     CELL_STARTED = auto()
     CELLS_FINISHED = auto()
+    SAVE_BEGAN = auto()
+    REWIND_BEGAN = auto()
+    SETTLED = auto()  # After either of those, the kernel takes requests again.
+    PAUSED = auto()
     SHUTDOWN_REQUESTED = auto()
     DRAINED = auto()  # The last messages of a kernel that exited have arrived.
     DEADLINE_PASSED = auto()
@@ -124,8 +131,20 @@ TRANSITIONS: dict[State, dict[Kind, State]] = {
     State.STARTING: {Progress.RESUMED: State.POOLED, Progress.CLAIMED: State.CLAIMED, **_ends(PartLost)},
     State.POOLED: {Progress.CLAIMED: State.CLAIMED, **_ends(PartLost)},
     State.CLAIMED: {Progress.RESUMED: State.CLAIMED, Progress.OPENED: State.IDLE, **_ends(PartLost)},
-    State.IDLE: {Progress.CELL_STARTED: State.BUSY, **_SHUTDOWN, **_serving(State.IDLE)},
+    State.IDLE: {
+        Progress.CELL_STARTED: State.BUSY,
+        Progress.SAVE_BEGAN: State.SAVING,
+        **_SHUTDOWN,
+        **_serving(State.IDLE),
+    },
     State.BUSY: {Progress.CELLS_FINISHED: State.IDLE, **_SHUTDOWN, **_serving(State.BUSY)},
+    State.SAVING: {
+        Progress.SETTLED: State.IDLE,
+        Progress.REWIND_BEGAN: State.REWINDING,
+        **_serving(State.SAVING),
+    },
+    State.REWINDING: {Progress.SETTLED: State.IDLE, Progress.PAUSED: State.PAUSED, **_ends()},
+    State.PAUSED: {Progress.REWIND_BEGAN: State.REWINDING, **_ends()},
     State.RESTARTING: _serving(State.RESTARTING),
     State.ENDED: _ends(Progress.DESTROYED, Progress.SHUTDOWN_REQUESTED, Progress.DEADLINE_PASSED),
 }
@@ -166,6 +185,8 @@ class Lifecycle:
                 return (self.exit_status is None) == isinstance(event, KernelExited)
             case Progress.DEADLINE_PASSED:
                 return self.deadline is not None and now >= self.deadline
+            case Progress.REWIND_BEGAN:  # A guest whose end is awaited cannot be replaced.
+                return self.deadline is None and self.exit_status is None
         return not (event is Progress.DESTROYED and self._destroyed)
 
     def _effects(self, event: Event, before: State, now: float) -> list[Command]:
@@ -179,6 +200,8 @@ class Lifecycle:
                 self.served = True
                 return [Command.REPORT_STARTED]
             case Progress.CELL_STARTED | Progress.CELLS_FINISHED:
+                return []
+            case Progress.SAVE_BEGAN | Progress.REWIND_BEGAN | Progress.SETTLED | Progress.PAUSED:
                 return []
             case Progress.SHUTDOWN_REQUESTED:
                 self.shutdown_requested = True

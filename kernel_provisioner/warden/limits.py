@@ -75,14 +75,15 @@ class Limits:
     async def keep_pinging(self) -> None:
         """A runtime that hangs does not exit, and would hold a cell until its time limit, if it has one."""
         sandbox = self._context.sandbox
-        try:
-            while True:
-                await asyncio.sleep(_PULSE)
+        while not self._context.lifecycle.ending:
+            await asyncio.sleep(_PULSE)
+            await self._context.checkpoints.settled()
+            try:
                 await sandbox.agent.ask(Ping(time.time()), sandbox.patience / 4)
-        except SandboxError as error:  # If the guest has ended instead, the warden knows that already.
-            if error.code is Code.TIMEOUT:
-                text = f"{sandbox.prepared.title} has not answered for {sandbox.patience / 4:g} s."
-                self._context.feed(Stopped(Ending.lost("lost", text)))
+            except SandboxError as error:  # If the guest has ended instead, the warden knows that already.
+                if error.code is Code.TIMEOUT and self._context.checkpoints.is_settled:
+                    text = f"{sandbox.prepared.title} has not answered for {sandbox.patience / 4:g} s."
+                    self._context.feed(Stopped(Ending.lost("lost", text)))
 
     def tell_of_lifetime(self) -> None:
         """Only a cell that runs now is told. A note that waited for the next cell would be out of date."""

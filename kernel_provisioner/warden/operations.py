@@ -14,6 +14,7 @@ from ..policy.hosts import parse_rule
 from ..protocol import control
 from ..protocol.agent import CountProcesses
 from ..protocol.base import Done
+from ..protocol.checkpoints import Taken
 from ..protocol.gates import AllowedHosts, ChangeRule, MeasureDisk
 from ..system.logs import ignoring
 from .context import Context
@@ -23,6 +24,7 @@ from .limits import boot_time
 from .sandbox import Sandbox
 
 _GLANCE = 0.25  # Seconds that a status waits for a busy gate or guest, before it does without their figure.
+_SHOWN_AS = {State.RESTARTING: State.BUSY, State.SAVING: State.IDLE}
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +45,9 @@ class Operations:
             context.lifecycle.ending and not isinstance(request, control.Kill | control.SetTimeout)
         ):
             raise SandboxError("That sandbox has ended. Restart its kernel.", code=Code.GONE)
+
+        if isinstance(request, control.Allow | control.Revoke | control.ForwardPort):
+            await context.checkpoints.resume()
 
         def record(action: str, **fields: str) -> None:
             context.recorder.record("policy", {"action": action, **fields})
@@ -89,6 +94,16 @@ class Operations:
                 return await context.questions.watch(request)
             case control.AnswerQuestion():
                 return await context.questions.answer(request, lambda rule: self.answer(control.Allow(rule)))
+            case control.TakeCheckpoint(label, automatic):
+                return Taken(await context.checkpoints.take(label, automatic))
+            case control.RemoveCheckpoint(wanted):
+                await context.checkpoints.remove(wanted)
+            case control.Rewind(to, force):
+                return await context.checkpoints.rewind(to, force)
+            case control.Pause():
+                return Taken(await context.checkpoints.pause())
+            case control.Resume():
+                await context.checkpoints.resume()
             case control.LogUndo():
                 record(request.action, detail=request.detail[:1000])
             case _:
@@ -106,14 +121,18 @@ class Operations:
         with ignoring(_log, "measure the disk", SandboxError):
             self._disk = (await sandbox.files.ask(MeasureDisk(), _GLANCE)).disk
         with ignoring(_log, "count the processes", SandboxError):
-            processes = 0 if ending else (await sandbox.agent.ask(CountProcesses(), _GLANCE)).count
+            processes = (
+                0
+                if ending or not sandbox.has_guest
+                else (await sandbox.agent.ask(CountProcesses(), _GLANCE)).count
+            )
         claim, policy, clocks = context.claim, context.claim.policy, context.clocks
         cells = [each for each in context.gate.running if each.cell]
         limit = clocks.limit(cells[-1]) if cells else None
         return msgspec.structs.replace(
             status,
             id=claim.id,
-            state=State.BUSY if state is State.RESTARTING else state,
+            state=_SHOWN_AS.get(state, state),
             reason=ending and ending.reason,
             project=claim.project,
             project_mode=policy.project_mode,
@@ -142,6 +161,8 @@ class Operations:
             gpus=sandbox.prepared.gpus,
             weaker=tuple(sandbox.weaker),
             outputs=policy.outputs,
+            checkpoints="off" if context.checkpoints.refusal else policy.checkpoints,
+            checkpoints_note=context.checkpoints.refusal or context.checkpoints.skipped,
         )
 
 

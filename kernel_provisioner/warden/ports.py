@@ -94,8 +94,15 @@ class Ports:
             self._watcher.cancel()
         return notes
 
+    def follow_guest(self) -> None:
+        """The sandbox has another guest now. The open ports stay open."""
+        self._streams.move_to(self._context.sandbox.forwarded)
+
     async def listing(self) -> control.PortList:
-        listening = (await self._context.sandbox.agent.ask(agent.ListListening(), _PATIENCE)).ports
+        sandbox = self._context.sandbox
+        listening = (
+            (await sandbox.agent.ask(agent.ListListening(), _PATIENCE)).ports if sandbox.has_guest else []
+        )
         commands = {each.port: each.command for each in listening}
         return control.PortList(
             [

@@ -51,8 +51,16 @@ class _Dismissed(BaseException):
 
 
 def run(
-    connection: socket.socket, order: launch.Order, state: Path, folder: Path, workers: Workers, pooled: bool
+    connection: socket.socket,
+    order: launch.Order,
+    state: Path,
+    folder: Path,
+    workers: Workers,
+    pooled: bool,
+    for_checkpoint: bool = False,
 ) -> None:
+    """A warden that is ``for_checkpoint`` restores nothing until its claim names one."""
+
     def leave(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Dismissed
@@ -68,7 +76,9 @@ def run(
         worker = workers.start(order, private_directory(folder), cgroup)
         prepared = worker.call(Prepare(order, str(workers.folder(folder))))
         cgroup.set_background(pooled)
-        sandbox = Sandbox(order, prepared, worker, cgroup)
+        sandbox = Sandbox(order, prepared, worker, cgroup, state)
+        if not for_checkpoint:
+            sandbox.start()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # The event loop unblocks it again.
         asyncio.run(_Warden(supervisor, sandbox, workers, state, folder).run())
     except _Dismissed:
@@ -117,6 +127,7 @@ class _Warden:
         if (alarm := self._sandbox.cgroup.oom_fd) is not None:
             loop.add_reader(alarm, self._check_memory)
         control = ControlSocket(addresses.control_socket(self._folder), self._operations.answer)
+        self._sandbox.report_to(self._from_gate, self._from_agent, self._on_broken)
         self._starting = [self._spawn(self._resume())]
         await self._left.wait()
         if context := self._operations.context:
@@ -249,12 +260,21 @@ class _Warden:
         self._release("lost", "The supervisor has died.")
 
     def _release(self, reason: str, why: str) -> None:
-        self._feed(ShutdownOrdered(Ending.lost(reason, why)))
+        async def when_settled(context: Context) -> None:
+            await context.checkpoints.settled()
+            self._feed(event)
+
+        event = ShutdownOrdered(Ending.lost(reason, why))
+        if self._context and not self._context.checkpoints.is_settled:  # A rewind is not left half done.
+            self._spawn(when_settled(self._context))
+        else:
+            self._feed(event)
 
     def _on_broken(self, error: BaseException) -> None:
         if isinstance(error, GuestFault):
             return self._feed(Stopped(Ending.lost("fault", str(error))))
-        self._feed(PartLost(str(error), self._sandbox.dead.is_set()))
+        if not (self._context and self._context.checkpoints.is_starting):  # That reports a better cause.
+            self._feed(PartLost(str(error), self._sandbox.dead.is_set()))
 
     def _check_state(self) -> None:
         if self._lifecycle.served and not self._folder.exists():
@@ -269,7 +289,9 @@ class _Warden:
     # The start
 
     async def _resume(self) -> None:
-        await self._sandbox.resume(self._from_gate, self._from_agent, self._on_broken)
+        if self._sandbox.has_guest:
+            await self._sandbox.resume()
+        self._sandbox.restored.set()
         self._feed(Progress.RESUMED)
 
     async def _take_claim(self, bind: launch.Bind) -> None:
@@ -284,16 +306,21 @@ class _Warden:
                 carried = await carrying.load(self._state, claim.id, bind.scratch)
             lifetime, task = carrying.inherited(claim, carried, boot_time())
             try:
-                sandbox.claim_gates(claim, bind.scratch, self._state, carried.growth)
+                if not claim.checkpoint:
+                    sandbox.lay_out(claim, bind.scratch)
+                    sandbox.claim_gates(claim, carried.growth)
             finally:  # The log is opened while the gates work, and a refusal is logged too.
                 addresses.label(self._folder, claim.id)
                 recorder = Recorder(self._state, claim, self._on_unlogged)
                 warden = self._lifecycle, self._feed, self._spawn
                 save = partial(self._save_carried, claim.id, carried)
                 self._context = context = Context(claim, sandbox, recorder, lifetime, *warden, carried, save)
-                recorder.start(sandbox.prepared, sandbox.boot, sandbox.weaker, sandbox.user_files)
+                if not claim.checkpoint:
+                    recorder.start(sandbox.prepared, sandbox.boot, sandbox.weaker, sandbox.user_files)
         finally:  # Wait for the resume. If it fails, its error explains more than one from the claim.
             await asyncio.wait(self._starting[:1])
+        if claim.checkpoint:
+            await context.checkpoints.start_from(claim.checkpoint)
         self._serving = Serving(context)
         await self._serving.open(bind, task)
         self._feed(Progress.OPENED)
@@ -323,6 +350,9 @@ class _Warden:
         try:
             closed_ports = context.ports.close() if context else []
             await asyncio.wait(self._starting)
+            if context:
+                await context.checkpoints.close()
+                ending = context.checkpoints.with_offer(ending)
             if (alarm := self._sandbox.cgroup.oom_fd) is not None:
                 self._loop.remove_reader(alarm)
             await self._sandbox.destroy(ending.orderly and bool(context))

@@ -39,7 +39,7 @@ class _Open:
 
 
 class Questions:
-    def __init__(self, gate: Link[FromGate], recorder: Recorder) -> None:
+    def __init__(self, gate: Callable[[], Link[FromGate]], recorder: Recorder) -> None:
         self._gate, self._recorder = gate, recorder
         self._open: dict[str, _Open] = {}
         self._changed = asyncio.Event()
@@ -80,7 +80,7 @@ class Questions:
         if question:
             question.cells[held.connection] = cell
         elif refusal := self._why_not_ask(to):
-            self._gate.request(Settle([held.connection], refusal=refusal))
+            self._gate().request(Settle([held.connection], refusal=refusal))
         else:
             id, self._asked[to] = os.urandom(8).hex(), None
             timer = asyncio.get_running_loop().call_later(min(_GAP, PATIENCE), self._expire, id)
@@ -140,20 +140,20 @@ class Questions:
             self._refuse(question, "deny", "the answer was no")
         elif request.choice == "once":
             self._record(question, "approve", "once")
-            self._gate.request(Settle(connections, once=True))
+            self._gate().request(Settle(connections, once=True))
         else:
             try:
                 self._record(question, "approve", request.choice)
                 await allow(held.rule)
             finally:  # The gate judges them afresh, and so denies them if the rule was refused.
-                self._gate.request(Settle(connections))
+                self._gate().request(Settle(connections))
         return control.Answered(held.rule)
 
     def _refuse(self, question: _Open, answer: str, why: str) -> None:
         self._record(question, "deny", answer)
         if (to := (question.held.host, question.held.port)) in self._asked:
             self._asked[to] = why
-        self._gate.request(Settle(list(question.cells), refusal=why))
+        self._gate().request(Settle(list(question.cells), refusal=why))
 
     def _record(self, question: _Open, action: str, answer: str) -> None:
         fields = {"action": action, "host": question.held.host, "port": question.held.port, "answer": answer}

@@ -40,6 +40,10 @@ class Recorder:
     def cell(self) -> int | None:
         return self.cells[-1] if self.cells else None
 
+    @property
+    def last_cell(self) -> int:
+        return self._last_cell
+
     def next_cell(self) -> int:
         self._last_cell += 1
         self._refused_process = False

@@ -10,20 +10,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from ..backends.cgroups import Cgroup
 from ..errors import SandboxError
 from ..gates.channels.kernel import CHANNELS, Kernel
+from ..gates.channels.messages import Message
 from ..gates.network.streams import together
 from ..ipc.link import Link
 from ..policy import check_ceiling
 from ..policy.environment import variables
 from ..protocol import agent, gates
+from ..protocol.checkpoints import GateTables
 from ..protocol.launch import Claim, Order
-from ..protocol.worker import DescribeTools, LayOut, Prepared, Restore
+from ..protocol.worker import Clear, DescribeTools, LayOut, Prepared, ReleaseGuest, Restore
 from ..sanitize import CAVEAT, guest_environment
 from ..system.logs import ignoring
+from .agent_link import AgentLink
 from .mounts import offline_variables
 from .worker import Worker
 
@@ -37,23 +40,32 @@ _log = logging.getLogger(__name__)
 
 
 class Sandbox:
-    """Creating one begins the restore and may fork, so that comes before the event loop."""
+    """It has no guest until ``start``, and none again after ``clear``."""
 
-    def __init__(self, order: Order, prepared: Prepared, worker: Worker, cgroup: Cgroup) -> None:
+    kernel: Kernel
+    info: Message
+
+    def __init__(self, order: Order, prepared: Prepared, worker: Worker, cgroup: Cgroup, state: Path) -> None:
         self.prepared, self.worker, self.cgroup = prepared, worker, cgroup
         self.patience = prepared.patience
         self.restored, self.dead = asyncio.Event(), asyncio.Event()
+        self.has_guest = False
         self.emptied = False  # The agent says that it is the guest's last process.
         self.is_unsaved = False  # The guest was asked to write out its scratch disk, and did not finish.
         self.allowed: list[str] = []
         self.user_files: list[str] = []
         self.weaker = [*filter(None, [prepared.caveat]), *cgroup.weaker.values()]
         self.boot = "cold" if prepared.cold else "snapshot"
-        self._order = order
+        self.agent = AgentLink()
+        self._order, self._state = order, state
         self._disk: list[int] = []
+
+    def start(self, checkpoint: str | None = None) -> None:
+        """Begin the restore, of the snapshot or of an unpacked checkpoint. That one waits for ``release``."""
+        restored = self.worker.call(Restore(checkpoint))
+        self.has_guest, self.dead, self._broken = True, asyncio.Event(), asyncio.Event()
         self._charged = 0
         self._reported: int | None = None
-        restored = worker.call(Restore())
         fds = dict(zip(restored.names, restored.fds, strict=True))
         self._died = fds.pop("died")
         ends = {name: socket.socket(fileno=fd) for name, fd in fds.items()}
@@ -68,38 +80,64 @@ class Sandbox:
             Link(ends[key], name, gates.FromGate) for key, name in names.items() if key in ends
         ]
         self.files, self.network = self.gates[:2]
-        self.agent: Link[agent.FromAgent] = Link(
-            ends["agent"], "guest", agent.FromAgent, max_size=agent.MAX_MESSAGE, descriptors=False
-        )
+        if not checkpoint:
+            self.agent.connect(ends["agent"])
 
-    async def resume(
+    def report_to(
         self,
         from_gate: Callable[[gates.FromGate], None],
         from_agent: Callable[[agent.FromAgent], None],
         on_end: Callable[[SandboxError], None],
     ) -> None:
-        """Wake the guest. A claim may begin once ``restored`` is set, well before this returns."""
-        loop = asyncio.get_running_loop()
+        self._from_gate, self._from_agent, self._on_end = from_gate, from_agent, on_end
 
+    def watch(self) -> None:
         def on_death() -> None:
             loop.remove_reader(self._died)
             self.dead.set()
-            on_end(SandboxError(f"{self.prepared.title} has ended."))
+            self._on_broken(SandboxError(f"{self.prepared.title} has ended."))
 
         for gate in self.gates:
-            gate.watch(from_gate, on_end)
-        self.agent.watch(from_agent, on_end)
+            gate.watch(self._from_gate, self._on_broken)
+        loop = asyncio.get_running_loop()
         loop.add_reader(self._died, on_death)
+
+    def _on_broken(self, error: SandboxError) -> None:
+        if not self._broken.is_set():
+            self._cause = error
+            self._broken.set()
+        self._on_end(error)
+
+    async def until_broken(self) -> None:
+        """Raises once a part of the sandbox has gone away."""
+        await self._broken.wait()
+        raise self._cause
+
+    def connect_agent(self, fd: int) -> None:
+        self.agent.close()
+        self.agent.connect(socket.socket(fileno=fd))
+        self.agent.watch(self._from_agent, self._on_broken)
+
+    def release(self) -> None:
+        self.connect_agent(self.worker.call(ReleaseGuest()).fds[0])
+
+    async def resume(self) -> None:
+        """Wake the snapshot's guest. A claim may begin once ``restored`` is set, well before this returns."""
+        self.watch()
+        self.agent.watch(self._from_agent, self._on_broken)
         greeting = self.agent.request(agent.Hello())
         resuming = self.agent.request(agent.Resume(time.time(), os.urandom(32).hex()))
         await self.agent.within(self.patience, greeting)
         self.restored.set()
         await together(self.agent.within(self.patience, resuming), self._accept_kernel())
 
+    async def accept_channels(self) -> None:
+        self.kernel = await Kernel.accept(self._ports)
+
     async def _accept_kernel(self) -> None:
         try:
             async with asyncio.timeout(self.patience):
-                self.kernel = await Kernel.accept(self._ports)
+                await self.accept_channels()
                 self.info = await self.kernel.introduce()
         except TimeoutError:
             raise SandboxError("The kernel in the sandbox does not answer.") from None
@@ -109,43 +147,51 @@ class Sandbox:
         self.agent.request(agent.Rehearse())
         self.kernel.rehearse()
 
-    def claim_gates(self, claim: Claim, scratch: str, state: Path, growth: int) -> None:
-        """Put the limits in force and set the gates to work. The guest knows nothing of it yet."""
+    def lay_out(self, claim: Claim, scratch: str) -> None:
+        """Put the limits in force, and find what the claim comes to among the host's files."""
         policy = claim.policy
         claim.remedies.use()
-        if policy.outputs == "unfiltered":
+        if policy.outputs == "unfiltered" and CAVEAT not in self.weaker:
             self.weaker.append(CAVEAT)
         tasks = policy.processes and _HOST_TASKS + _HOST_TASKS_EACH * policy.processes
         self.cgroup.limit(memory=policy.memory, cpus=policy.cpus, tasks=tasks)
         self.layout = layout = self.worker.call(LayOut(claim, scratch))
         self._disk = layout.fds
         self._shares = {str(number): share for number, share in enumerate(layout.shares)}
+
+    def claim_gates(self, claim: Claim, growth: int, tables: GateTables | None = None) -> None:
+        """Set the gates to work. The guest knows nothing of it yet."""
+        policy, layout, state = claim.policy, self.layout, self._state
         folders = layout.environments, str(state / "undo" / claim.id), str(state)
         for_notes = self._order.home, claim.remedies
         aliases = tuple(place for _, place in layout.aliases)
-        self._sharing = self.files.request(
-            gates.ClaimFiles(
-                claim.id, policy, self._shares, *folders, growth, claim.debug, *for_notes, aliases
-            )
+        sharing = gates.ClaimFiles(
+            claim.id, policy, self._shares, *folders, growth, claim.debug, *for_notes, aliases
         )
+        self._sharing = self.files.request(replace(sharing, tables=tables.files.tables if tables else ""))
         user = claim.environ, self._order.home, self._order.python
         shared = [share.path for share in layout.shares if share.area != "scratch"]
         places = claim.project, tuple(layout.environments)
         bounds = claim.ceilings.get("allow_hosts"), claim.remedies
-        self._routing = self.network.request(
-            gates.ClaimNetwork(claim.id, policy, *user, shared, claim.granted, claim.debug, *places, *bounds)
+        routing = gates.ClaimNetwork(
+            claim.id, policy, *user, shared, claim.granted, claim.debug, *places, *bounds
         )
+        self._routing = self.network.request(replace(routing, tables=tables and tables.network))
         described = self.worker.call(DescribeTools(claim))
         self._tools, self.user_files = described.tools, described.sources
 
-    async def claim_guest(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:
-        """Wait for the gates, and then until the agent has put the kernel in its project."""
+    async def await_gates(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:
         await self.files.within(self.patience, self._sharing)
-        network = await self.network.within(self.patience, self._routing)
-        self.allowed, self.secrets = list(claim.policy.allow_hosts), network.secrets
+        self.routing = await self.network.within(self.patience, self._routing)
+        self.allowed = list(claim.policy.allow_hosts)
         for change in changes:
             with ignoring(_log, "repeat a change of hosts", SandboxError):  # The policy has changed since.
                 await self.change_rule(claim, change)
+
+    async def claim_guest(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:
+        """Wait for the gates, and then until the agent has put the kernel in its project."""
+        await self.await_gates(claim, changes)
+        network = self.routing
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(claim.policy.outputs) | variables(claim.policy, claim.environ)
         env = offline_variables(self.layout.shares, claim.policy, self.allowed) | env
@@ -155,7 +201,7 @@ class Sandbox:
             shares=[(name, share.target) for name, share in self._shares.items() if not share.direct],
             aliases=self.layout.aliases,
             image_paths=self.layout.image_paths,
-            machine=msgspec.structs.replace(self.layout.machine, time=time.time()),
+            machine=replace(self.layout.machine, time=time.time()),
             restarted=claim.restart or self.layout.persisted is not None,
             network=network.guest,
             cwd=claim.cwd,
@@ -177,8 +223,6 @@ class Sandbox:
             raise SandboxError(
                 f"{str(error).rstrip('.')}. If what earlier kernels left is the cause, `{clear}` removes it."
             ) from error
-        while self._ports:
-            self._ports.popitem()[1].close()
 
     async def change_rule(self, claim: Claim, change: gates.ChangeRule) -> None:
         if change.action == "allow":
@@ -190,6 +234,8 @@ class Sandbox:
 
         A lie gains nothing: the disk's size bounds scratch space, and the files gate bounds the project.
         """
+        if not self.has_guest:
+            return
         if reported is not None:
             self._reported = reported
         used = sum(os.fstat(fd).st_blocks * 512 for fd in self._disk)
@@ -198,7 +244,28 @@ class Sandbox:
             self.files.request(gates.ChargeDisk(used))
 
     async def destroy(self, orderly: bool) -> None:
-        """End the guest, and then the gates, whose last records still arrive."""
+        if self.has_guest:
+            await self._end_guest(orderly)
+        self.worker.kill()
+
+    async def clear(self, why: str) -> None:
+        """End the guest and the gates, and keep the worker. ``why`` answers later requests to the agent."""
+        if self.has_guest:
+            with suppress(AttributeError):  # A restore may fail before it has a kernel.
+                self.kernel.close()
+            await self._end_guest(orderly=False)
+            self.has_guest = False
+            asyncio.get_running_loop().remove_reader(self._died)
+            while self._ports:
+                self._ports.popitem()[1].close()
+            for fd in (self._died, *self._disk):
+                os.close(fd)
+            self._disk = []
+        self.agent.close(why)
+        self.worker.call(Clear())
+
+    async def _end_guest(self, orderly: bool) -> None:
+        """The gates end after it, and their last records still arrive."""
         if orderly and not self.has_monitor:
             self.is_unsaved = True
             with ignoring(_log, "write out the scratch disk", SandboxError):
@@ -218,4 +285,3 @@ class Sandbox:
         for gate in self.gates:
             gate.close()
         self.agent.close()
-        self.worker.kill()

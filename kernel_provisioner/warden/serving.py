@@ -16,7 +16,7 @@ from ..system.logs import ignoring
 from .cells import Cells
 from .clocks import Clocks, SavedTask
 from .context import Context
-from .lifecycle import PartLost, Progress
+from .lifecycle import Progress
 from .limits import Limits
 from .ports import Ports
 
@@ -37,8 +37,9 @@ class Serving:
         weaker = " ".join(sandbox.cgroup.weaker.values())
         if weaker and claim.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {weaker}")
-        await sandbox.claim_guest(claim, context.carried.rules)
-        context.recorder.secrets, prepared = sandbox.secrets, sandbox.prepared
+        if not claim.checkpoint:
+            await sandbox.claim_guest(claim, context.carried.rules)
+        context.recorder.secrets, prepared = sandbox.routing.secrets, sandbox.prepared
         context.clocks = Clocks(
             claim.policy, prepared.cpus, time.monotonic(), sandbox.cgroup.cpu_seconds(), task
         )
@@ -48,13 +49,12 @@ class Serving:
         banner = f"Sandboxed Python, isolated by {prepared.description}. Project: {claim.project or 'none'}"
         if claim.policy.outputs == "unfiltered":
             banner += "\nOutputs are unfiltered (weaker)."
-        self._readers = await gate.open([socket.socket(fileno=fd) for fd in bind.fds], sandbox.info, banner)
+        readers = await gate.open([socket.socket(fileno=fd) for fd in bind.fds], sandbox.info, banner)
+        context.checkpoints.saving.read(sandbox.kernel, readers)
         remedy = weaker and f"{weaker} `jupyter sandbox doctor` gives the remedy."
         notes = *claim.notes, *context.carried.notes, prepared.note, *sandbox.layout.notes, remedy
         for note in filter(None, (*notes, *context.early_notes)):
             gate.note(note)
-        for reader in self._readers:
-            reader.add_done_callback(self._on_closed)
 
     def start(self) -> None:
         """Let requests through, and start the clocks."""
@@ -67,6 +67,7 @@ class Serving:
         context.save_carried()
         context.spawn(self._limits.keep_time())
         context.spawn(self._await_shutdown())
+        context.spawn(context.checkpoints.keep_saving())
         if not context.sandbox.has_monitor:
             context.spawn(self._limits.keep_pinging())
 
@@ -90,13 +91,10 @@ class Serving:
             context.sandbox.kernel.shut_down()
 
     async def drain(self) -> None:
-        await asyncio.wait(self._readers, timeout=DRAIN)
+        await asyncio.wait(self._context.checkpoints.saving.readers, timeout=DRAIN)
         self._context.feed(Progress.DRAINED)
 
     async def _await_shutdown(self) -> None:
         await self._context.gate.shutdown.wait()
         self._context.questions.close()
         self._context.feed(Progress.SHUTDOWN_REQUESTED)
-
-    def _on_closed(self, _: object) -> None:
-        self._context.feed(PartLost("The kernel closed its channels.", self._context.sandbox.dead.is_set()))

@@ -65,7 +65,10 @@ class Shares:
         )
         disk = [os.open(scratch / scratch_disk.NAME, os.O_PATH)] if setup.size else []
         every = shares + own + persisted
-        return Layout(every, setup, self._environments, aliases, store, list(image.environment), notes, disk)
+        saved = {each.target: each.path for each in shares + own if each.area == "scratch"}
+        saved |= {scratch_disk.NAME: str(scratch / scratch_disk.NAME)} if setup.size else {}
+        paths = list(image.environment)
+        return Layout(every, setup, self._environments, aliases, store, paths, notes, disk, saved)
 
     def _mirror(self, path: str, claim: Claim, scratch: Path) -> list[Share]:
         """The scratch space in which a tool finds its cache, if ``path`` is one."""

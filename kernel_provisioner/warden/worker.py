@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar, assert_never, cast
 
@@ -26,13 +27,14 @@ from ..ipc.link import Link
 from ..protocol import worker as messages
 from ..protocol.base import Done, R, Request
 from ..protocol.gates import AttachFiles, AttachNetwork
-from ..protocol.launch import Order
+from ..protocol.launch import Claim, Order
 from ..storage import records
 from ..system import linux
 from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree
 from ..system.processes import Process
 from ..undo import forks
+from . import checkpoint_job
 from .shares import Shares
 from .tools import Tools
 
@@ -97,13 +99,16 @@ def plan(order: Order, state: Path) -> tuple[host.Image, Shape, choice.Choice]:
 
 
 class LocalWorker:
-    """``Restore`` forks, so it must come before any event loop or thread."""
+    """Call it from the main thread only: it forks, and a child dies with the thread that made it."""
 
     def __init__(self, state: Path, cgroup: Cgroup) -> None:
         self._state = state
         self._cgroup = cgroup
         self._gates: list[Process] = []
+        self._jobs: list[Process] = []
         self._machine: Machine | None = None
+        self._layout: messages.Layout | None = None
+        self._snapshot_is_open = False
 
     def call(self, request: Request[R]) -> R:
         return cast(R, self.handle(cast(messages.WorkerRequest, request)))
@@ -112,11 +117,21 @@ class LocalWorker:
         match request:
             case messages.Prepare(order, folder):
                 return self._prepare(order, Path(folder))
-            case messages.Restore():
-                return self._restore()
+            case messages.Restore(checkpoint):
+                return self._restore(checkpoint)
+            case messages.ReleaseGuest():
+                assert self._machine
+                self._machine.release()
+                return messages.Released([self._diagnosed(self._machine.connect).detach()])
+            case messages.Clear():
+                self._clear()
+            case messages.StartJob(claim):
+                return self._start_job(claim)
             case messages.LayOut(claim, scratch):
                 assert self._machine
-                return self._tools.add_to(self._shares.lay_out(claim, self._machine, Path(scratch)), claim)
+                layout = self._shares.lay_out(claim, self._machine, Path(scratch))
+                self._layout = self._tools.add_to(layout, claim)
+                return self._layout
             case messages.DescribeTools(claim):
                 return self._tools.describe(claim)
             case messages.CheckSnapshot():
@@ -162,6 +177,7 @@ class LocalWorker:
             backend,
         )
         self._snapshot = snapshots.ensure(backend, image, shape, self._state)
+        self._snapshot_is_open, self._started = True, time.time_ns()
         self._shares = Shares(image, Path(order.home), self._state)
         self._tools = Tools(order, image, shape, self._state, backend.search_paths.get("PATH"))
         self._why_cold = backend.why_cold(self._snapshot.folder)
@@ -178,15 +194,21 @@ class LocalWorker:
             note=self._why_cold if self._why_cold and backend.saves else note,
             image_digest=image.id if image.root else None,
             python=image.python if image.root else order.python,
+            why_unsaved=backend.why_unsaved,
         )
 
-    def _restore(self) -> messages.Restored:
+    def _restore(self, checkpoint: str | None) -> messages.Restored:
         private_directory(Port.SHELL.path(self._folder).parent)
         ends = {name: sockets.listen(Port[name.upper()].path(self._folder)) for name in CHANNELS}
         ends["forward"] = sockets.listen(Port.FORWARD.path(self._folder))
         dialled = sockets.listen(Port.NETWORK.path(self._folder))
-        guest = self._image, self._shape
-        machine = self._backend.restore(*guest, self._snapshot.folder, self._folder, self._cgroup.enter)
+        guest, place = (self._image, self._shape), (self._folder, self._cgroup.enter)
+        if checkpoint:
+            machine = self._backend.restore_checkpoint(
+                *guest, self._snapshot.folder, Path(checkpoint), *place
+            )
+        else:
+            machine = self._backend.restore(*guest, self._snapshot.folder, *place)
         self._machine, died = machine, os.pidfd_open(machine.pid)
         gates = {"files": self._fork_gate("files gate", files.run)}
         requests: dict[str, AttachFiles | AttachNetwork] = {"files": self._diagnosed(machine.files)}
@@ -199,7 +221,8 @@ class LocalWorker:
         for name, gate in gates.items():
             gate.reply_to(requests[name], self._backend.patience)
             ends[name] = gate.socket
-        ends["agent"] = machine.connect()
+        if not checkpoint:
+            ends["agent"] = machine.connect()
         if self._why_cold:
             self._diagnosed(lambda: self._snapshot.warm(self._backend, *guest, ends["agent"]))
         if machine.monitor:
@@ -225,22 +248,50 @@ class LocalWorker:
             self._gates.append(Process(linux.fork(name.replace(" ", "-"), main, [theirs.fileno()])))
         return Link(ours, name)
 
+    def _start_job(self, claim: Claim) -> messages.Job:
+        for job in [each for each in self._jobs if each.has_exited()]:
+            self._jobs.remove(job)
+            with suppress(ChildProcessError):
+                job.wait()
+        ours, theirs = socket.socketpair()
+        known = self._image, self._snapshot, self._started, self._machine, self._layout
+        main = partial(checkpoint_job.run, theirs, checkpoint_job.Situation(self._state, claim, *known))
+        with theirs:
+            kept = theirs.fileno(), *(self._machine.descriptors() if self._machine else ())
+            self._jobs.append(Process(linux.fork("checkpoint", main, kept)))
+        return messages.Job([ours.detach()])
+
+    def _clear(self) -> None:
+        self.kill()
+        if not self._reap():
+            raise SandboxError("The sandbox's processes do not end.")
+        self._gates, self._machine = [], None
+        remove_tree(Port.SHELL.path(self._folder).parent)
+
+    def _reap(self) -> bool:
+        deadline = time.monotonic() + _REAP
+        try:
+            while self._machine or self._jobs:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(0.002)
+        except ChildProcessError:
+            self._jobs = []
+        return True
+
     def kill_guest(self) -> None:
         if self._machine:
             self._machine.kill()
 
     def kill(self) -> None:
-        for gate in self._gates:  # They go first, because the guest may be waiting on one.
-            gate.signal(signal.SIGKILL)
+        for each in (*self._gates, *self._jobs):  # They go first, because the guest may be waiting on one.
+            each.signal(signal.SIGKILL)
         self.kill_guest()
 
     def close(self) -> None:
         self.kill()
-        deadline = time.monotonic() + _REAP
-        with suppress(ChildProcessError):
-            while self._machine and time.monotonic() < deadline:
-                if not os.waitpid(-1, os.WNOHANG)[0]:
-                    time.sleep(0.005)
+        self._reap()
         self._cgroup.destroy()
-        if self._machine:
+        if self._snapshot_is_open:
             self._snapshot.close()

@@ -46,6 +46,7 @@ class Container(Backend):
         "code that you trust."
     )
     saves = False
+    why_unsaved = 'A container cannot be saved. Use isolation = "gvisor" for checkpoints.'
 
     def __init__(self) -> None:
         self._runc = find_runc()

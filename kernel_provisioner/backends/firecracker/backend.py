@@ -48,6 +48,7 @@ class Firecracker(Backend):
     name = "microvm"
     title = "Firecracker"
     patience = 120.0  # A microVM inside another virtual machine can be very slow.
+    why_unsaved = 'A running microVM cannot be saved. Use isolation = "gvisor" for checkpoints.'
 
     def __init__(self, state: Path, progress: Progress | None = None) -> None:
         self._state = state

@@ -12,6 +12,8 @@ from ...errors import SandboxError
 from ...images import stamps
 from ...images.host import Image
 from ...ipc.link import Link
+from ...protocol.base import Done
+from ...protocol.checkpoints import SaveGuest
 from ...protocol.gates import AttachFiles, ToExecMonitor
 from ...runtimes.runsc import find_runsc
 from ..base import Backend, Machine, Port, Shape
@@ -20,6 +22,7 @@ from ..oci.machine import OciMachine, blank_scratch, some_cpus
 from . import releases, spec, stage
 from .exec_monitor import RunscMonitor
 
+_SAVE_PATIENCE = 3600.0  # Seconds. The warden has a shorter limit of its own.
 _RUNSC_ENV = {"PATH": os.defpath}
 # The pid namespace lasts as long as its first process. A shell that reads a silent pipe is a cheaper one than
 # a runsc that waits. The end of the sandbox shows in its trace.
@@ -100,11 +103,11 @@ class Gvisor(Backend):
             process.kill()
             process.wait()
 
-    def _start(self, shape: Shape, snapshot: Path) -> Callable[[], None]:
+    def _start(self, shape: Shape, snapshot: Path, memory: Path | None = None) -> Callable[[], None]:
         """What the first process does to run the runsc of a new sandbox."""
         cold = self.why_cold(snapshot)
         flags = releases.noted_flags(snapshot)
-        restore = (*flags.before, "restore", *flags.after, f"--image-path={snapshot / 'memory'}")
+        restore = (*flags.before, "restore", *flags.after, f"--image-path={memory or snapshot / 'memory'}")
         command = self._command(*(["run"] if cold else restore), "--detach", f"--bundle={spec.STAGE}")
 
         def start() -> None:
@@ -120,11 +123,48 @@ class Gvisor(Backend):
     def restore(
         self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
     ) -> Machine:
+        return self._restore(image, shape, snapshot, None, folder, enter)
+
+    def restore_checkpoint(
+        self,
+        image: Image,
+        shape: Shape,
+        snapshot: Path,
+        checkpoint: Path,
+        folder: Path,
+        enter: Callable[[], None],
+    ) -> Machine:
+        return self._restore(image, shape, snapshot, checkpoint, folder, enter)
+
+    def _save(self, request: SaveGuest) -> Done:
+        """This runs in the exec monitor, whose children are in runsc's namespaces."""
+        command = self._command(
+            "checkpoint", "--leave-running", *spec.SAVING, f"--image-path={request.folder}"
+        )
+        ran = subprocess.run(command, env=_RUNSC_ENV, stdin=subprocess.DEVNULL, capture_output=True)
+        if ran.returncode:
+            raise SandboxError(f"runsc says: {' '.join(ran.stderr.decode(errors='replace').split())[:300]}")
+        return Done()
+
+    def _restore(
+        self,
+        image: Image,
+        shape: Shape,
+        snapshot: Path,
+        checkpoint: Path | None,
+        folder: Path,
+        enter: Callable[[], None],
+    ) -> Machine:
         control, stdin = socket.socketpair()
         monitor, theirs = socket.socketpair()
+        saver, saves = socket.socketpair()
         warden: Link[ToExecMonitor] = Link(theirs, "warden", ToExecMonitor)
-        start = self._start(shape, snapshot)
+        start = self._start(shape, snapshot, checkpoint)
         final_results = releases.noted_flags(snapshot).final_results
+
+        def start_when_released() -> None:
+            if not checkpoint or os.read(0, 1):
+                start()
 
         def run_monitor(log: int) -> int:
             enter()
@@ -133,9 +173,35 @@ class Gvisor(Backend):
             warden.send(AttachFiles("device", (0, 0), fds))
             for fd in fds:
                 os.close(fd)
-            return RunscMonitor(warden, log, final_results).run(start, stdin.detach())
+            watcher = RunscMonitor(warden, log, final_results)
+            watcher.serve(Link(saves, "job", SaveGuest), self._save)
+            return watcher.run(start_when_released, stdin.detach())
 
-        process = MonitorProcess(folder / "runsc.log", run_monitor, (stdin.fileno(), warden.fileno()))
-        stdin.close()
-        warden.close()
-        return OciMachine(process, image, folder, control, monitor)
+        kept = stdin.fileno(), warden.fileno(), saves.fileno()
+        process = MonitorProcess(folder / "runsc.log", run_monitor, kept)
+        for each in (stdin, warden, saves):
+            each.close()
+        return _Sandbox(process, image, folder, control, monitor, saver)
+
+
+class _Sandbox(OciMachine):
+    def __init__(
+        self,
+        process: MonitorProcess,
+        image: Image,
+        folder: Path,
+        control: socket.socket,
+        monitor: socket.socket,
+        saver: socket.socket,
+    ) -> None:
+        super().__init__(process, image, folder, control, monitor)
+        self._saver: Link[None] = Link(saver, "exec monitor")
+
+    def descriptors(self) -> list[int]:
+        return [self._saver.fileno()]
+
+    def save(self, folder: Path) -> None:
+        self._saver.call(SaveGuest(str(folder)), _SAVE_PATIENCE)
+
+    def release(self) -> None:
+        self._control.send(b".")

@@ -3,9 +3,12 @@
 import os
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 from ...ipc.link import Link
+from ...protocol.base import Done
+from ...protocol.checkpoints import SaveGuest
 from ...protocol.gates import ToExecMonitor
 from ..oci.exec_monitor import ExecMonitor
 from . import spec, trace
@@ -22,6 +25,13 @@ class RunscMonitor(ExecMonitor):
         self._trace = trace.Trace(final_results)
         self._sink: socket.socket | None = None
         self._buffer = memoryview(bytearray(trace.MAX_PACKET))
+
+    def serve(self, link: Link[SaveGuest], save: Callable[[SaveGuest], Done]) -> None:
+        def answer() -> None:
+            for request in link.ready():
+                link.answer(request, save)
+
+        self._watch(link.fileno(), answer)
 
     def _listen(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

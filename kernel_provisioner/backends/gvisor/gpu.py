@@ -29,6 +29,7 @@ _IN_USE = "runsc could not save one. If a module in `preload` opens the GPU, tak
 
 class GpuGvisor(Gvisor):
     search_paths = {"PATH": f"{spec.GPU}/bin", "LD_LIBRARY_PATH": f"{spec.GPU}/lib"}  # noqa: RUF012
+    why_unsaved = "A sandbox with a GPU cannot be saved, because the GPU's memory would be left out."
 
     def __init__(self, state: Path, wanted: int | str | Sequence[str], root: Path = Path("/")) -> None:
         if not (driver := nvidia.find_driver(root)):

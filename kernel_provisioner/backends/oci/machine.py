@@ -46,7 +46,7 @@ class OciMachine(Machine):
         self._process = process
         self._image = image
         self._scratch = ScratchFolders(blank_scratch(folder), _SCRATCH)
-        self._scratch_is_direct = False
+        self._scratch_is_direct = self._has_blank = False
         self._control = control
         self.pid = process.pid
         self.monitor = monitor
@@ -62,12 +62,18 @@ class OciMachine(Machine):
 
     def connect(self) -> socket.socket:
         """Also makes new scratch space, while the runtime starts and before anybody waits for a claim."""
-        self._image.write(self._scratch.make_blank() / "env", beneath=LAYER)
+        self._make_blank()
         return self._control
+
+    def _make_blank(self) -> None:
+        if not self._has_blank:
+            self._image.write(self._scratch.make_blank() / "env", beneath=LAYER)
+        self._has_blank = True
 
     def attach_scratch(
         self, folder: Path, limit: int | None, without: Collection[str]
     ) -> tuple[list[Share], MachineSetup]:
+        self._make_blank()
         direct = self._scratch_is_direct
         shares = [
             each for each in self._scratch.shares(folder, direct) if direct or each.target not in without

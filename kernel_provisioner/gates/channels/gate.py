@@ -18,11 +18,15 @@ from .requests import COMMS, Request, Stop
 _REMEMBERED = 4096  # Finished requests that late output can still name as its parent.
 _REPLY_LAG = 1.0  # Seconds that a reply may trail its `idle`, which travels on another stream.
 _MAX_PENDING_NOTES = 20
+_MAX_COMMS, _MAX_COMM_ID = 20_000, 100
 _RESUMING = ("continue", "next", "stepIn", "stepOut", "disconnect")
 
 
 class Overseer(Protocol):
     """What the gate needs of the warden."""
+
+    async def admit(self, request: Request) -> Stop | None:
+        """Wait until there is a kernel to take ``request``, or return why there will be none."""
 
     def refusal(self, request: Request) -> Stop | None:
         """Why ``request`` may not start now, if it may not."""
@@ -46,6 +50,11 @@ class ChannelsGate:
         self.running: dict[Request, asyncio.Event] = {}  # The event is set when the request is over.
         self.shutdown = asyncio.Event()  # A client has asked the kernel to shut down.
         self.failure: str | None = None  # The text of ``fail`` that no cell has shown yet.
+        self.held = asyncio.Event()  # The kernel has said that it holds its output back.
+        self.requests = 0  # How many that may run code have come.
+        self.comms: dict[str, None] = {}  # Those that the guest has opened, and nobody has closed.
+        self.count = 0  # The last execution count.
+        self.is_debugging = False
         self._overseer = overseer
         self._kernel = kernel
         self._clients = Clients(signer, self._from_client)
@@ -56,8 +65,6 @@ class ChannelsGate:
         self._serving: set[asyncio.Task[None]] = set()
         self._notes: list[str] = []
         self._info: dict[str, Any] = {}
-        self._count = 0
-        self._debugging = False
         self._ended: Stop | None = None
 
     async def open(
@@ -67,7 +74,16 @@ class ChannelsGate:
         self._banner = banner
         self._info = self._with_banner((await self._output.sanitize(info))[0].content)
         await self._clients.listen(listeners)
-        return [self._overseer.spawn(self._read(channel)) for channel in CHANNELS]
+        return self.attach(self._kernel)
+
+    def attach(self, kernel: Kernel) -> list[asyncio.Task[None]]:
+        """Go on with new channels, after a checkpoint was taken or restored."""
+        self._kernel = kernel
+        return [self._overseer.spawn(self._read(kernel, channel)) for channel in CHANNELS]
+
+    @property
+    def is_quiet(self) -> bool:
+        return not (self.running or self._queued)
 
     async def end(self, stop: Stop) -> None:
         """Answer all pending and future requests with ``stop``. Call this once the kernel is gone."""
@@ -123,6 +139,7 @@ class ChannelsGate:
                 self._overseer.spawn(self._send(channel, message))
         elif message.type.endswith("_request") or message.type in COMMS:
             request = Request(channel, sender, message)
+            self.requests += request.executes or request.is_comm
             self._queued.add(request)
             self._start(self._serve(request))
 
@@ -148,9 +165,10 @@ class ChannelsGate:
             await self._run(request)
 
     async def _run(self, request: Request) -> None:
+        unavailable = await self._overseer.admit(request)
         self._queued.discard(request)
         self._track_client_message(request.message)
-        request.stop = self._ended or self._overseer.refusal(request)
+        request.stop = self._ended or unavailable or self._overseer.refusal(request)
         if request.aborted or request.stop:
             return self._conclude(request)
         over = asyncio.Event()
@@ -183,11 +201,20 @@ class ChannelsGate:
             self.shutdown.set()
         elif message.type == "interrupt_request":
             self.interrupted()
+        elif message.type == "comm_close":
+            self._track_comm(message.type, message.content)
         elif message.type == "debug_request":
             command = message.content.get("command")
-            self._debugging = command == "attach" or (self._debugging and command != "disconnect")
+            self.is_debugging = command == "attach" or (self.is_debugging and command != "disconnect")
             if command in _RESUMING:
                 self._pause(False)
+
+    def _track_comm(self, msg_type: str, content: dict[str, Any]) -> None:
+        comm_id = str(content.get("comm_id"))[:_MAX_COMM_ID]
+        if msg_type == "comm_close":
+            self.comms.pop(comm_id, None)
+        elif len(self.comms) < _MAX_COMMS:
+            self.comms[comm_id] = None
 
     def _pause(self, paused: bool) -> None:
         for request in self.running:
@@ -203,8 +230,8 @@ class ChannelsGate:
 
     # From the guest
 
-    async def _read(self, channel: str) -> None:
-        async for message in self._kernel.messages(channel):
+    async def _read(self, kernel: Kernel, channel: str) -> None:
+        async for message in kernel.messages(channel):
             parent = message.parent.get("msg_id")
             request = self._sent.get(parent) if isinstance(parent, str) else None
             if self._ended:
@@ -219,18 +246,22 @@ class ChannelsGate:
     async def _published(self, message: Message, request: Request | None) -> None:
         if message.type == "status":
             return self._status(message.content.get("execution_state"), request) if request else None
+        if message.type == "sandbox_held":
+            return self.held.set()
         if message.type == "iopub_welcome":
             return
-        if message.type == "debug_event" and self._debugging:
+        if message.type == "debug_event" and self.is_debugging:
             if (event := message.content.get("event")) in ("stopped", "continued"):
                 self._pause(event == "stopped")
         elif message.type == "execute_input" and isinstance(
             count := message.content.get("execution_count"), int
         ):
-            self._count = count
+            self.count = count
         passed, cut_reason = self._output.limit(message)
         if passed:
             for each in await self._output.sanitize(passed):
+                if each.msg_type in ("comm_open", "comm_close"):
+                    self._track_comm(each.msg_type, each.content)
                 if request and request.stop and request in self.running and each.msg_type == "error":
                     # _conclude publishes the limit's error in place of this one.
                     request.traceback = each.content.get("traceback", [])
@@ -332,7 +363,7 @@ class ChannelsGate:
                 self._show_notes(request)
             if request.executes or request.is_comm:
                 self._publish(request, "error", **error)
-            count = {"execution_count": self._count} if request.executes else {}
+            count = {"execution_count": self.count} if request.executes else {}
             self._answer(request, {"status": "error", **count, **error})
         else:
             self._answer(request)

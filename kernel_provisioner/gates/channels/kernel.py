@@ -25,6 +25,7 @@ class Kernel:
         self._readers: dict[str, asyncio.StreamReader] = {}
         self._writers: dict[str, asyncio.StreamWriter] = {}
         self._decoders = {channel: zmtp.Decoder() for channel in CHANNELS}
+        self.is_left = False  # We have closed the channels, so their end is no fault.
 
     @classmethod
     async def accept(cls, listeners: Mapping[str, socket.socket]) -> "Kernel":
@@ -97,6 +98,13 @@ class Kernel:
                     raise GuestFault(f"The kernel's {channel} channel is broken: {error}.") from error
         return None
 
+    def hang_up(self) -> None:
+        """Have the guest close its ends. What it has sent so far can still be read."""
+        self.is_left = True
+        for writer in self._writers.values():
+            writer.write_eof()
+
     def close(self) -> None:
+        self.is_left = True
         for writer in self._writers.values():
             writer.transport.abort()

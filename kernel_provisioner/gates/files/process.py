@@ -13,6 +13,7 @@ from typing import assert_never
 from ...errors import GuestFault, SandboxError
 from ...ipc.link import Link, LinkClosed
 from ...protocol.base import Done
+from ...protocol.checkpoints import FileTables
 from ...protocol.gates import (
     AttachFiles,
     Cell,
@@ -25,6 +26,7 @@ from ...protocol.gates import (
     MeasureDisk,
     OpenFiles,
     ReleaseUnseen,
+    SaveFiles,
     ToFilesGate,
 )
 from ...storage.quota import Quota
@@ -169,6 +171,10 @@ class _Gate:
                 case ChargeDisk():
                     self._quota.elsewhere = max(0, request.size)
                     return DiskUsage(self._quota.used(), self._quota.growth)
+                case SaveFiles():
+                    if self._server:
+                        self._server.cell_boundary()
+                    return FileTables(self._undo.mark(self._store))
                 case Close():
                     self._closed = True
                     self._disconnect()
@@ -195,7 +201,7 @@ class _Gate:
     def _claim(self, claim: ClaimFiles) -> None:
         if self._claimed:
             raise SandboxError("it is claimed already")
-        self._claimed = True
+        self._claimed, self._store = True, Path(claim.undo)
         logs.serve_kernel(claim.id, claim.debug)
         claim.remedies.use()
         self._report.advice = Advice(claim)

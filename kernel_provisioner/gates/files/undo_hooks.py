@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...policy import Policy, raising
-from ...undo import CannotKeep, Recorder, is_over_limit, mount_store
+from ...undo import CannotKeep, Recorder, is_over_limit, mount_store, positions
 from .guards.base import Refusal
 from .report import Report
 from .tree import Share
@@ -76,6 +76,12 @@ class UndoHooks:
         self._cell = cell or self._cell
         for recorder in self._recorders.values():
             recorder.begin(cell)
+
+    def mark(self, store: Path) -> dict[str, int]:
+        """End the present steps, and return where the next ones will begin."""
+        for recorder in self._recorders.values():
+            recorder.end_step()
+        return positions(store)
 
     def is_unsettled(self) -> bool:
         return any(recorder.unsettled for recorder in self._recorders.values())

@@ -1,4 +1,4 @@
-"""The certificate authority of one sandbox. Its key is made here, is never written down, and dies with us."""
+"""The certificate authority of one sandbox. Only a checkpoint of that sandbox stores its key."""
 
 from __future__ import annotations
 
@@ -21,20 +21,30 @@ _CACHED = 64  # Under a wildcard the guest can ask for any number of names.
 
 
 class Authority:
-    def __init__(self) -> None:
+    def __init__(self, saved: str | None = None) -> None:
         from cryptography import x509
+        from cryptography.hazmat.primitives import serialization
         from cryptography.hazmat.primitives.asymmetric import ec
 
-        self._key = ec.generate_private_key(ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _named(f"Jupyter sandbox {os.urandom(4).hex()}")
-        self.certificate = self._issue(self._name, self._key, [(x509.BasicConstraints(True, 0), True)])
         self.context_for = lru_cache(_CACHED)(self._context_for)
+        if saved:
+            key = serialization.load_pem_private_key(saved.encode(), None)
+            assert isinstance(key, ec.EllipticCurvePrivateKey)
+            certificate = x509.load_pem_x509_certificate(saved.encode())
+            self._key, self._name = key, certificate.subject
+            self.certificate = certificate.public_bytes(serialization.Encoding.PEM).decode()
+        else:
+            self._key = ec.generate_private_key(ec.SECP256R1())
+            self._name = _named(f"Jupyter sandbox {os.urandom(4).hex()}")
+            self.certificate = self._issue(self._name, self._key, [(x509.BasicConstraints(True, 0), True)])
+
+    def saved(self) -> str:
+        return _pem(self._key).decode() + self.certificate
 
     def _context_for(self, host: Host) -> ssl.SSLContext:
         """What the gate needs to answer the guest as ``host``."""
         from cryptography import x509
-        from cryptography.hazmat.primitives import serialization
 
         name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)
         extensions = [
@@ -43,13 +53,10 @@ class Authority:
             (x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]), False),
         ]
         certificate = self._issue(_named(str(host)[-64:]), self._server_key, extensions)
-        key = self._server_key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # ssl loads only from a path.
-            file.write(key + certificate.encode())
+            file.write(_pem(self._server_key) + certificate.encode())
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
@@ -76,6 +83,14 @@ class Authority:
         for extension, critical in required + extensions:
             builder = builder.add_extension(extension, critical)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
+
+
+def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    from cryptography.hazmat.primitives import serialization
+
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
 
 
 def _named(name: str) -> x509.Name:

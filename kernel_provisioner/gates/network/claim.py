@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from ...policy.hosts import HostRule, parse_rule
+from ...protocol.checkpoints import NetworkTables
 from ...protocol.gates import ClaimNetwork, GuestNetwork
 from . import secrets
 from .authority import Authority
@@ -29,6 +30,7 @@ class Claim:
         self._environ = {"HOME": request.home, **request.environ}
         self._python = request.python
         self._shared = request.shared
+        self._saved_authority = request.tables.authority if request.tables else None
         self.rules = Rules(policy.allow_hosts, policy.deny_hosts, policy.inspect_hosts)
         if request.granted is not None:
             self.rules.granted = [parse_rule(each, broad=True) for each in request.granted]
@@ -42,7 +44,12 @@ class Claim:
 
     @cached_property
     def authority(self) -> Authority:
-        return Authority()
+        return Authority(self._saved_authority)
+
+    def tables(self) -> NetworkTables:
+        placeholders = {secret.name: secret.placeholder.decode() for secret in self.secrets}
+        is_made = "authority" in vars(self)
+        return NetworkTables(placeholders, self.authority.saved() if is_made else self._saved_authority)
 
     def set_allowed(self, allowed: list[HostRule]) -> None:
         if not self.rules.wants_pip(allowed):

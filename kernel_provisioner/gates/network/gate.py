@@ -17,6 +17,7 @@ from ...ipc.link import Link, LinkClosed
 from ...policy import remedy
 from ...policy.hosts import HOST_LOOPBACK, Host, normalise, parse_rule
 from ...protocol.base import Done, Failed
+from ...protocol.checkpoints import NetworkTables
 from ...protocol.gates import (
     AllowedHosts,
     AttachNetwork,
@@ -25,6 +26,7 @@ from ...protocol.gates import (
     ClaimNetwork,
     Close,
     NetworkClaimed,
+    SaveNetwork,
     Settle,
     ToNetworkGate,
 )
@@ -111,6 +113,8 @@ class _Gate:
                 return await self._change(request)
             case Settle():
                 self._asking.settle(request)
+            case SaveNetwork():
+                return self._claim.tables() if self._claim else NetworkTables()
             case Close():
                 await self._stop()
             case _:

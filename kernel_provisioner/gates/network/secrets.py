@@ -95,6 +95,8 @@ def load(claim: ClaimNetwork, environ: Mapping[str, str]) -> list[Secret]:
         # As long as the value, so that it can stand in for it in replies.
         length = max(len(value), _MIN_PLACEHOLDER)
         placeholder = (b"sandbox-" + os.urandom(length).hex().encode())[:length]
+        if claim.tables and len(saved := claim.tables.placeholders.get(name, "")) >= length:
+            placeholder = saved.encode()  # A restored guest holds this one.
         secrets.append(
             Secret(name, tuple(parse_rule(each, broad=True) for each in entry["hosts"]), placeholder, value)
         )

@@ -35,6 +35,11 @@ class GuestStreams:
         if self._listener:
             self._listener.close()
 
+    def move_to(self, listener: socket.socket) -> None:
+        """A restored guest dials another listener."""
+        self.close()
+        self._socket, self._listener = listener, None
+
     @asynccontextmanager
     async def open(self, port: int | str) -> AsyncIterator[Stream]:
         """Raises ConnectionRefusedError if nothing listens, and TimeoutError if the guest does not answer."""

@@ -1,0 +1,98 @@
+"""The agent's part in a checkpoint: it reports what the guest holds, and freezes its processes."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from . import processes
+from .machine import Message
+from .network.device import ADDRESSES
+
+_MAX_PATHS, _MAX_PATH = 1500, 300  # protocol/agent.py bounds the message that holds them.
+_STOPPING = 5.0  # Seconds for all threads to come to a stop.
+_MAPPING = re.compile(rb"([ps]) [0-9a-f]+ [0-9a-f]+:[0-9a-f]+ [0-9]+ +(/.*)")
+_DELETED = " (deleted)"
+_IN_MEMORY = ("/dev/", "/run/", "/memfd:", "/SYSV")
+_CLOSED = "07"
+
+
+def _others() -> list[int]:
+    return sorted(processes.running(processes.listed() - {os.getpid()}))
+
+
+def _mappings() -> set[tuple[bytes, bytes]]:
+    found: set[tuple[bytes, bytes]] = set()
+    for pid in _others():
+        with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+            found.update(_MAPPING.findall(file.read()))
+    return found
+
+
+def inspect(in_snapshot: set[str]) -> Message:
+    """``in_snapshot`` are the files whose changes the host watches for anyway."""
+    mappings = [(kind, os.fsdecode(path)) for kind, path in _mappings()]
+    mappings = [(kind, path) for kind, path in mappings if not path.startswith(_IN_MEMORY)]
+    mapped = sorted({path for _, path in mappings} - in_snapshot)
+    shared = sorted({path for kind, path in mappings if kind == b"s"})
+    if sum(map(len, mapped + shared)) > _MAX_PATHS * _MAX_PATH // 2:
+        raise RuntimeError(f"its processes have {len(mapped):,} files mapped, which is too many")
+    with open("/proc/meminfo") as file:
+        sizes = {name: int(rest.split()[0]) << 10 for name, _, rest in (line.partition(":") for line in file)}
+    return {"memory": sizes["AnonPages"] + sizes["Shmem"], "mapped": mapped, "shared": shared}
+
+
+def deleted_files() -> list[str]:
+    """The files that are deleted and still open. Releases of gVisor from 2024 cannot save those."""
+    paths = {os.fsdecode(path) for _, path in _mappings()}
+    for pid in _others():
+        paths |= processes.open_files(pid)
+    deleted = (path for path in paths if path.endswith(_DELETED) and not path.startswith(_IN_MEMORY))
+    return sorted(path[: -len(_DELETED)][:_MAX_PATH] for path in deleted)[:3]
+
+
+def sockets_on_device() -> Iterator[tuple[str, int]]:
+    """The protocol and port of each socket that is bound to the device's address."""
+    for name in ("tcp", "udp", "tcp6", "udp6"):
+        family = socket.AF_INET6 if name.endswith("6") else socket.AF_INET
+        packed = socket.inet_pton(family, ADDRESSES[family][0])
+        own = b"".join(packed[at : at + 4][::-1] for at in range(0, len(packed), 4)).hex().upper()
+        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as file:
+            for fields in map(str.split, file):
+                address, _, port = fields[1].partition(":")
+                if address == own and (name.startswith("udp") or fields[3] != _CLOSED):
+                    yield name[:3].upper(), int(port, 16)
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+                if file.read().rpartition(b")")[2].split()[0] not in b"TtZX":
+                    return False
+    return True
+
+
+class Freezer:
+    """Parents stop first and continue last, so that no shell sees its job stop."""
+
+    def __init__(self) -> None:
+        self._stopped: list[int] = []
+
+    def freeze(self) -> None:
+        deadline = time.monotonic() + _STOPPING
+        while busy := [pid for pid in _others() if not _is_stopped(pid)]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"process {busy[0]} does not come to a stop")
+            self._stopped += [pid for pid in busy if pid not in self._stopped]
+            processes.send(busy, signal.SIGSTOP)
+            time.sleep(0.001)
+
+    def thaw(self) -> None:
+        processes.send(reversed(self._stopped), signal.SIGCONT)
+        self._stopped = []

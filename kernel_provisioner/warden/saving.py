@@ -1,0 +1,166 @@
+"""The steps that take a checkpoint of a sandbox, and those that put a restored guest in its place.
+
+The caller keeps clients' requests away meanwhile. A guest cannot be saved with a stream to the host open, so
+each save closes the kernel's channels, and each save or restore ends by opening them again.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import Awaitable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from ..errors import Code, GuestFault, SandboxError
+from ..gates.channels.kernel import Kernel
+from ..gates.network.streams import together
+from ..ipc.link import Link
+from ..protocol import agent, gates
+from ..protocol import checkpoints as messages
+from ..protocol.base import R, Request
+from ..protocol.worker import Diagnose, StartJob
+from ..system.logs import ignoring
+from .lifecycle import PartLost
+
+if TYPE_CHECKING:
+    from .context import Context
+
+JOB_PATIENCE = 3600.0  # Seconds. A job may copy many gigabytes.
+
+_log = logging.getLogger(__name__)
+
+
+class Saving:
+    def __init__(self, context: "Context") -> None:
+        self._context, self._sandbox = context, context.sandbox
+        self.readers: list[asyncio.Task[None]] = []  # One for each of the kernel's channels.
+
+    @contextmanager
+    def job(self) -> Iterator[Link[None]]:
+        started = self._sandbox.worker.call(StartJob(self._context.claim))
+        with closing(Link[None](socket.socket(fileno=started.fds[0]), "checkpoint's job")) as link:
+            link.watch(lambda _: None, lambda _: None)
+            yield link
+
+    async def ask_job(self, request: Request[R]) -> R:
+        with self.job() as job:
+            return await job.ask(request, JOB_PATIENCE)
+
+    def read(self, kernel: Kernel, readers: list[asyncio.Task[None]]) -> None:
+        def on_closed(_: object) -> None:
+            if not kernel.is_left:
+                self._context.feed(PartLost("The kernel closed its channels.", self._sandbox.dead.is_set()))
+
+        self.readers = readers
+        for reader in readers:
+            reader.add_done_callback(on_closed)
+
+    async def save(self, job: Link[None], cut: bool) -> tuple[messages.GateTables, int]:
+        """Returns the gates' tables, and how many connections were cut. The guest goes on if this fails."""
+        sandbox, gate, patience = self._sandbox, self._context.gate, self._sandbox.patience
+        gate.held.clear()
+        sandbox.agent.hold()
+        try:
+            await self._needed(self._close_channels())
+            try:
+                connections = (await sandbox.agent.direct.ask(agent.Freeze(cut), patience)).connections
+                await sandbox.files.ask(gates.Cell(None), patience)
+                await self._save_frozen(job)
+                network = await sandbox.network.ask(gates.SaveNetwork(), patience)
+                files = await sandbox.files.ask(gates.SaveFiles(), patience)
+            except SandboxError:
+                await self._needed(self._thaw(None))
+                raise
+            await self._needed(self._thaw(None))
+        finally:
+            sandbox.agent.release()
+        return messages.GateTables(network, files), connections
+
+    async def _needed(self, step: Awaitable[None]) -> None:
+        """Take a step without which the kernel cannot go on."""
+        try:
+            async with asyncio.timeout(self._sandbox.patience):
+                await self._unless_broken(step)
+        except (SandboxError, OSError) as error:
+            text = f"The sandbox failed while it was being saved. {str(error) or 'It did not answer.'}"
+            self._context.feed(PartLost(text, machine_dead=True))
+            raise GuestFault(text, code=Code.GONE) from error
+
+    async def _unless_broken(self, step: Awaitable[None]) -> None:
+        async def work() -> None:
+            await step
+
+        await together(work(), self._sandbox.until_broken(), first=True)
+
+    async def _close_channels(self) -> None:
+        await self._sandbox.agent.direct.request(agent.HoldOutput())
+        await self._context.gate.held.wait()
+        self._sandbox.kernel.hang_up()
+        await asyncio.wait(self.readers)
+        self._sandbox.kernel.close()
+
+    async def _save_frozen(self, job: Link[None]) -> None:
+        try:
+            frozen = await job.ask(messages.SaveFrozen(), JOB_PATIENCE)
+        except SandboxError as error:
+            deleted = await self._sandbox.agent.direct.ask(agent.ListDeleted(), self._sandbox.patience)
+            if not deleted.paths or "deleted" not in str(error):
+                raise
+            raise SandboxError(
+                f"This release of gVisor cannot save a file that is deleted but still open: "
+                f"{', '.join(map(repr, deleted.paths))}. Close it, and try again."
+            ) from error
+        for fd in frozen.fds:
+            self._sandbox.connect_agent(fd)
+
+    async def _thaw(self, restored: agent.Restoration | None) -> None:
+        sandbox = self._sandbox
+        network = sandbox.routing.guest if restored else None
+        thawing = sandbox.agent.direct.request(
+            agent.Thaw(time.time(), os.urandom(32).hex(), bool(restored), network)
+        )
+        await together(sandbox.agent.direct.within(sandbox.patience, thawing), sandbox.accept_channels())
+        if self._context.lifecycle.served:
+            (gate := self._context.gate).held.clear()
+            self.read(sandbox.kernel, gate.attach(sandbox.kernel))
+            await gate.held.wait()
+        await sandbox.agent.direct.request(agent.ReleaseOutput(restored))
+
+    async def restore(self, origin: messages.Origin, unpacked: messages.Unpacked, project: bool) -> None:
+        """Give a sandbox that has no guest the one of a checkpoint. ``project`` is as in ``PutBack``."""
+        context, sandbox, claim = self._context, self._sandbox, self._context.claim
+        served, carried = context.lifecycle.served, context.carried
+        sandbox.agent.hold()
+        try:
+            sandbox.start(unpacked.image)
+            sandbox.watch()
+            sandbox.lay_out(claim, carried.scratch)
+            await self.ask_job(messages.PutBack(origin, project))
+            sandbox.claim_gates(claim, carried.growth, unpacked.tables)
+            await sandbox.await_gates(claim, carried.rules)
+            sandbox.release()
+            shown = (context.gate.count, list(context.gate.comms)) if served else (0, [])
+            restoration = agent.Restoration(*shown, sandbox.routing.env, forked=origin.kernel != claim.id)
+            await self._wake(restoration)
+        finally:
+            sandbox.agent.release()
+        context.recorder.secrets = list({*context.recorder.secrets, *sandbox.routing.secrets})
+
+    async def _wake(self, restoration: agent.Restoration) -> None:
+        sandbox = self._sandbox
+        try:
+            await sandbox.agent.direct.ask(agent.Hello(), JOB_PATIENCE)
+            async with asyncio.timeout(sandbox.patience):
+                await self._unless_broken(self._thaw(restoration))
+                if not self._context.lifecycle.served:
+                    sandbox.info = await sandbox.kernel.introduce()
+        except (SandboxError, OSError) as error:
+            said = [str(error) or "The restored guest does not answer."]
+            with ignoring(_log, "read the runtime's output", SandboxError):
+                said += sandbox.worker.call(Diagnose()).lines
+            raise SandboxError(
+                f"{sandbox.prepared.title} could not restore it, perhaps because a file that it had open has "
+                f"gone or is now hidden. {' '.join(said)[:600]}"
+            ) from error
