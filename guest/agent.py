@@ -225,11 +225,6 @@ class Agent:
         """``thaw`` must follow, also if this fails."""
         self._freezer.freeze()
         cut = network.sleep(request["cut"])
-        for protocol, port in checkpoints.sockets_on_device():
-            raise RuntimeError(
-                f"a {protocol} socket (port {port}) is bound to the sandbox's outward address. Close it, or "
-                "bind it to 127.0.0.1 or 0.0.0.0"
-            )
         open_files.write_back_mappings(self._shared)
         self._machine.flush()
         self._machine.freeze()

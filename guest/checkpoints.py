@@ -5,21 +5,17 @@ from __future__ import annotations
 import os
 import re
 import signal
-import socket
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 
 from . import processes
 from .machine import Message
-from .network.device import ADDRESSES
 
 _MAX_PATHS, _MAX_PATH = 1500, 300  # protocol/agent.py bounds the message that holds them.
 _STOPPING = 5.0  # Seconds for all threads to come to a stop.
 _MAPPING = re.compile(rb"([ps]) [0-9a-f]+ [0-9a-f]+:[0-9a-f]+ [0-9]+ +(/.*)")
 _DELETED = " (deleted)"
 _IN_MEMORY = ("/dev/", "/run/", "/memfd:", "/SYSV")
-_CLOSED = "07"
 
 
 def _others() -> list[int]:
@@ -54,19 +50,6 @@ def deleted_files() -> list[str]:
         paths |= processes.open_files(pid)
     deleted = (path for path in paths if path.endswith(_DELETED) and not path.startswith(_IN_MEMORY))
     return sorted(path[: -len(_DELETED)][:_MAX_PATH] for path in deleted)[:3]
-
-
-def sockets_on_device() -> Iterator[tuple[str, int]]:
-    """The protocol and port of each socket that is bound to the device's address."""
-    for name in ("tcp", "udp", "tcp6", "udp6"):
-        family = socket.AF_INET6 if name.endswith("6") else socket.AF_INET
-        packed = socket.inet_pton(family, ADDRESSES[family][0])
-        own = b"".join(packed[at : at + 4][::-1] for at in range(0, len(packed), 4)).hex().upper()
-        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as file:
-            for fields in map(str.split, file):
-                address, _, port = fields[1].partition(":")
-                if address == own and (name.startswith("udp") or fields[3] != _CLOSED):
-                    yield name[:3].upper(), int(port, 16)
 
 
 def _is_stopped(pid: int) -> bool:

@@ -118,6 +118,7 @@ class _Kernel:
         self.app.kernel._execute_sleep = 0
         _warm_up(self.app.shell)
         startup.install()
+        checkpoints.Channels()
         self._preloader = preload.Preloader(self._layer)
         self._preloader.on_reveal.append(startup.on_reveal)
         self._preloader.on_reveal.append(seeds.reseed_modules)

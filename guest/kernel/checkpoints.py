@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
+import os
+import re
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 _BEAT = 0.002  # Seconds.
+_CHANNEL = re.compile(rb"/ports/host_100[1-4]|/run/kernel/channel-[1-4]")
+
+_libc = ctypes.CDLL(None)
 
 
 class Hold:
@@ -30,6 +37,41 @@ class Hold:
 
     def release(self) -> None:
         self._released.set()
+
+
+class Channels:
+    """Closes the kernel's channels in each forked child, which would keep them open through a checkpoint."""
+
+    def __init__(self) -> None:
+        self._inodes: dict[int, int] = {}
+        os.register_at_fork(before=self._find, after_in_child=self._close)
+
+    def _find(self) -> None:
+        with suppress(OSError):
+            if self._inodes and all(os.fstat(fd).st_ino == inode for fd, inode in self._inodes.items()):
+                return
+        self._inodes = {}
+        with suppress(OSError):  # A lack of descriptors must not fail the fork.
+            self._inodes = {
+                fd: os.fstat(fd).st_ino for fd in map(int, os.listdir("/proc/self/fd")) if _is_channel(fd)
+            }
+
+    def _close(self) -> None:
+        with suppress(OSError), open(os.devnull) as null:
+            for fd in self._inodes:
+                os.dup2(null.fileno(), fd, inheritable=False)
+        self._inodes = {}
+
+
+def _is_channel(fd: int) -> bool:
+    """This asks the C library, because making a Python socket could change the descriptor's flags."""
+    names = b""
+    for ask in (_libc.getpeername, _libc.getsockname):
+        name, size = ctypes.create_string_buffer(128), ctypes.c_uint32(128)
+        if ask(fd, name, ctypes.byref(size)):
+            return False
+        names += name.raw
+    return bool(_CHANNEL.search(names))
 
 
 def continue_count(shell: Any, last: int) -> None:

@@ -16,10 +16,11 @@ from __future__ import annotations
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
-from . import device, files, relay
+from . import device, files, lingering, relay
 from .host import Host
 from .loop import Loop
 from .refusals import Refusals
@@ -28,6 +29,7 @@ from .shortcuts import Shortcuts
 from .switch import Switch
 
 _SETTLE = 0.01  # Seconds for the resets of cut connections to reach their programs.
+_MAX_SETTLE = 1.0
 
 _host: Host | None = None
 _network: _Network | None = None
@@ -41,9 +43,9 @@ class _Network:
         self.loop = loop = Loop()
         self.generation: queue.SimpleQueue[int] = queue.SimpleQueue()  # The thread waits for the claim's.
         self._host = host
-        shortcuts = Shortcuts(loop, host)
+        self._shortcuts = shortcuts = Shortcuts(loop, host)
         self._switch = Switch(loop, host, device.create(), _names, shortcuts)
-        self._parts = self._switch, Resolver(loop, host, _names, shortcuts), Refusals(loop, host), shortcuts
+        self._parts = self._switch, Resolver(loop, host, _names, shortcuts), Refusals(loop, host)
         host.on_change = [shortcuts.clear]
         self._start(self._serve)
 
@@ -56,7 +58,13 @@ class _Network:
         self.loop.run()
 
     def connections(self) -> int:
-        return self._switch.connecting + sum(each.is_open for each in list(relay.active))
+        relayed = self._switch.connecting + sum(each.is_open for each in list(relay.active))
+        return max(relayed, lingering.connections())
+
+    def _settle(self) -> None:
+        deadline = time.monotonic() + _MAX_SETTLE
+        while self.loop.step(_SETTLE) and time.monotonic() < deadline:
+            pass
 
     def close(self, cut: bool) -> int:
         self.loop.stop()
@@ -64,11 +72,15 @@ class _Network:
         if (count := self.connections()) and not cut:
             self._start(self.loop.run)
             raise RuntimeError("it has an open connection")
-        while relay.active:
+        self._shortcuts.close()
+        if relay.active:
             for each in list(relay.active):
-                each.close()
-            while self.loop.step(_SETTLE):
-                pass
+                each.close(cut=True)
+            self._settle()
+        while relay.active:  # These were accepted meanwhile.
+            relay.active.pop().close(cut=True)
+        self._switch.refuse_all()
+        lingering.end_all(self._settle)
         for part in self._parts:
             part.close()
         self._host.hang_up()
@@ -111,6 +123,11 @@ def sleep(cut: bool) -> int:
     """Close all of it, for a checkpoint. Returns how many connections that has cut, which needs ``cut``."""
     global _network
     count, _network = wake().close(cut), None
+    for each in lingering.on_device():  # A restored gVisor would not have that address.
+        raise RuntimeError(
+            f"a {each.protocol} socket (port {each.port}) uses the sandbox's outward address. Close it, or "
+            "bind it to 127.0.0.1 or 0.0.0.0"
+        )
     return count
 
 

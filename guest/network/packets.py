@@ -78,6 +78,12 @@ def reset(packet: Packet) -> bytes:
     return _answer(packet, TCP, struct.pack("!HHIIBB6x", destination, source, *numbers), 16)
 
 
+def probe(ends: bytes, sequence: int) -> bytes:
+    """A SYN to the IPv4 socket that sends packets with these ends. With its FIN, no listener accepts it."""
+    header = flipped(ends)[-4:] + struct.pack("!IIBB6x", sequence, 0, 0x50, SYN | FIN)
+    return _answer(Packet(TCP, ends[:4], ends[4:8], b""), TCP, header, 16)
+
+
 def unreachable(packet: Packet, data: bytes) -> bytes:
     """The ICMP error for ``data``: "port unreachable" for UDP, else "administratively prohibited"."""
     if len(packet.source) == 4:

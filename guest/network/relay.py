@@ -141,14 +141,14 @@ class Relay:
         """Whether the program could still use this connection."""
         return not (self._program_ended and self._program_told)
 
-    def close(self) -> None:
+    def close(self, cut: bool = False) -> None:
         active.discard(self)
         self._loop.forget(self._program.fileno())
         self._loop.forget(self._gate.fileno())
         self._gate.close()
         if self._refused:
             self._refused()
-        if self._program_told:
+        if self._program_told and not cut:
             self._program.close()
         else:
             abort(self._program)

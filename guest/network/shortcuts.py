@@ -6,17 +6,16 @@ has succeeded, so a refusal comes as a reset. A refusal, or any change of the ru
 
 from __future__ import annotations
 
-import os
 import socket
 import struct
+from functools import partial
 
-from . import relay
+from . import lingering, relay
 from .host import Host
 from .loop import READ, Loop
 
 _MAX_SHORTCUTS = 32  # Each holds a listener. The oldest is evicted first.
 _IPT_SO_SET_REPLACE = 64
-_GVISOR_VERSION = "Sun Jan 10 15:06:54 PST 2016"
 
 Destination = tuple[bytes, int]
 
@@ -24,7 +23,7 @@ Destination = tuple[bytes, int]
 class Shortcuts:
     def __init__(self, loop: Loop, host: Host) -> None:
         self._loop, self._host = loop, host
-        self._usable = _GVISOR_VERSION in os.uname().version
+        self._usable = lingering.IS_GVISOR
         # One listener for each destination: connection tracking could not tell apart two connections from
         # one port that were redirected to the same place.
         self._listeners: dict[Destination, socket.socket] = {}
@@ -49,7 +48,9 @@ class Shortcuts:
 
     def close(self) -> None:
         self.clear()
+        self._usable = False
         for listener in self._listeners.values():
+            self._loop.forget(listener.fileno())
             listener.close()
 
     def _listen(self, destination: Destination, name: str) -> None:
@@ -66,13 +67,17 @@ class Shortcuts:
         self._loop.watch(listener.fileno(), READ, lambda: self._accept(destination, name))
 
     def _accept(self, destination: Destination, name: str) -> None:
-        program, _ = self._listeners[destination].accept()
+        program, (address, port) = self._listeners[destination].accept()
+        source, here = socket.inet_aton(address), self._listeners[destination].getsockname()
+        theirs = source + destination[0] + struct.pack("!HH", port, destination[1])
+        ours = socket.inet_aton(here[0]) + source + struct.pack("!HH", here[1], port)
         try:
             gate = self._host.open(op="connect", host=name, port=destination[1])
         except OSError:
             relay.abort(program)
             return
-        relay.Relay(self._loop, program, gate, refused=lambda: self.set(*destination, name, False))
+        refused = partial(self.set, *destination, name, False)
+        relay.Relay(self._loop, program, gate, partial(lingering.note, theirs, ours), refused)
 
     def _install(self) -> None:
         redirects = [(*each, self._listeners[each].getsockname()[1]) for each in self._active]

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import cycle
 
-from . import packets, relay
+from . import lingering, packets, relay
 from .device import ADDRESSES, Device
 from .host import Host
 from .loop import READ, Loop
@@ -42,6 +42,7 @@ class Switch:
         self._unaccepted: dict[bytes, tuple[bytes, socket.socket, float]] = {}
         self._finished: OrderedDict[bytes, None] = OrderedDict()
         self._listening: dict[int, tuple[bytes, bytes]] = {}
+        self._is_refusing = False
         self._listeners: list[socket.socket] = []
         for family in device.families:
             own, peer = ADDRESSES[family]
@@ -57,12 +58,19 @@ class Switch:
     def connecting(self) -> int:
         return len(self._held) + len(self._unaccepted)
 
-    def close(self) -> None:
+    def refuse_all(self) -> None:
+        """Every relay is closed. From now on, each packet is answered with a reset."""
+        self._is_refusing = True
         for data in self._held.values():
             if packet := packets.parse(data):
                 self._inject(packets.reset(packet))
         for listener in self._listeners:
+            self._loop.forget(listener.fileno())
             listener.close()
+        self._rewrites.clear()
+        self._finished.clear()
+
+    def close(self) -> None:
         self._device.close()
 
     def _read(self) -> None:
@@ -89,7 +97,7 @@ class Switch:
         if packet.protocol != packets.TCP:
             self._host.ask(op="packet", protocol=packet.protocol, host=host, port=packet.port)
             self._inject(packets.unreachable(packet, data))
-        elif plain and packet.payload[13] & 0x17 == packets.SYN:
+        elif plain and not self._is_refusing and packet.payload[13] & 0x17 == packets.SYN:
             self._hold(packet, data, host)
         elif not packet.payload[13] & packets.RST:
             self._inject(packets.reset(packet))
@@ -109,7 +117,7 @@ class Switch:
 
         def answered(connected: bytes) -> None:
             latest = self._held.pop(packet.ends)
-            if connected:
+            if connected and not self._is_refusing:
                 self._admit(packet.ends, latest, gate)
                 self._shortcuts.set(packet.destination, packet.port, host, connected == b"+")
             else:
@@ -149,6 +157,7 @@ class Switch:
                 self._drop(ends)
 
     def _finish(self, ends: bytes) -> None:
+        lingering.note(ends, packets.flipped(self._twins[ends]))
         self._finished[ends] = None
         if len(self._finished) > _MAX_FINISHED:
             self._drop(next(iter(self._finished)))

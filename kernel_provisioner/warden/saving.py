@@ -22,7 +22,7 @@ from ..protocol import checkpoints as messages
 from ..protocol.base import R, Request
 from ..protocol.worker import Diagnose, StartJob
 from ..system.logs import ignoring
-from .lifecycle import PartLost
+from .lifecycle import Ending, PartLost, Stopped
 
 if TYPE_CHECKING:
     from .context import Context
@@ -85,7 +85,7 @@ class Saving:
                 await self._unless_broken(step)
         except (SandboxError, OSError) as error:
             text = f"The sandbox failed while it was being saved. {str(error) or 'It did not answer.'}"
-            self._context.feed(PartLost(text, machine_dead=True))
+            self._context.feed(Stopped(Ending.lost("lost", text)))
             raise GuestFault(text, code=Code.GONE) from error
 
     async def _unless_broken(self, step: Awaitable[None]) -> None:
@@ -98,7 +98,7 @@ class Saving:
         await self._sandbox.agent.direct.request(agent.HoldOutput())
         await self._context.gate.held.wait()
         self._sandbox.kernel.hang_up()
-        await asyncio.wait(self.readers)
+        await asyncio.wait(self.readers, timeout=self._sandbox.patience / 10)  # After that, the save fails.
         self._sandbox.kernel.close()
 
     async def _save_frozen(self, job: Link[None]) -> None:

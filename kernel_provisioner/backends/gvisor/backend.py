@@ -143,7 +143,8 @@ class Gvisor(Backend):
         )
         ran = subprocess.run(command, env=_RUNSC_ENV, stdin=subprocess.DEVNULL, capture_output=True)
         if ran.returncode:
-            raise SandboxError(f"runsc says: {' '.join(ran.stderr.decode(errors='replace').split())[:300]}")
+            said = ran.stderr.decode(errors="replace").partition("goroutine")[0]
+            raise SandboxError(f"runsc says: {' '.join(said.split()).rstrip(':')[:400]}")
         return Done()
 
     def _restore(
