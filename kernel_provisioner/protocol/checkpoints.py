@@ -125,8 +125,12 @@ class Arrive(Request[Done], frozen=True):
     cell: int
 
 
+class AbandonFork(Request[Done], frozen=True):
+    """A fork could not start. Remove its staged layer."""
+
+
 class Drop(Request[Done], frozen=True):
     wanted: str
 
 
-ToJob = BeginSave | SaveFrozen | FinishSave | Unpack | UndoTo | PutBack | Arrive | Drop
+ToJob = BeginSave | SaveFrozen | FinishSave | Unpack | UndoTo | PutBack | Arrive | AbandonFork | Drop

@@ -23,6 +23,7 @@ _CEILINGS: dict[str, Any] = IMPLIED_CEILINGS | {
     "pool_size": Policy.pool_size,
     "audit_max_size": Policy.audit_max_size,
     "undo_max_size": Policy.undo_max_size,
+    "checkpoint_max_size": Policy.checkpoint_max_size,
 }
 
 
@@ -98,7 +99,7 @@ class CallerConfig:
         # For these three numbers, a default that the administrator sets also raises the ceiling.
         raised = {
             name: defaults[name]
-            for name in ("pool_size", "audit_max_size", "undo_max_size")
+            for name in ("pool_size", "audit_max_size", "undo_max_size", "checkpoint_max_size")
             if name in defaults
         }
         implied = _CEILINGS | {name: "off" if value is None else value for name, value in raised.items()}

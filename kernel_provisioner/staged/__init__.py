@@ -23,6 +23,6 @@ Invariants:
 
 from .changes import StagedChange, changes
 from .layer import About, Layer, Root, layers
-from .seeding import positions, seed
+from .seeding import seed
 
-__all__ = ["About", "Layer", "Root", "StagedChange", "changes", "layers", "positions", "seed"]
+__all__ = ["About", "Layer", "Root", "StagedChange", "changes", "layers", "seed"]

@@ -89,7 +89,7 @@ class Layer:
                 others = [each for each in before.roots if each.path not in paths]
                 about = msgspec.structs.replace(about, roots=(*about.roots, *others))
             if not (self.view / "format").exists():
-                self._begin_history()
+                self.begin_history()
             for root in about.roots:
                 self.part(root).create()
             write_file(self._about, json.dumps(msgspec.to_builtins(about)).encode())
@@ -133,7 +133,7 @@ class Layer:
 
     def discard(self) -> None:
         """Drop all that is staged. The caller holds the lock."""
-        self._begin_history()
+        self.begin_history()
         for part in self.parts():
             part.discard()
         self.drop_earlier_cells()
@@ -149,7 +149,7 @@ class Layer:
         self._about.unlink(missing_ok=True)
         remove_tree(self.folder)
 
-    def _begin_history(self) -> None:
+    def begin_history(self) -> None:
         write_file(self.view / "format", b"%d\n" % VERSION)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from ..system import locks
-from ..system.paths import checked_name, private_directory
+from ..system.paths import private_directory
 from ..undo import copies, forks, journal
 from ..undo.comparison import Comparer, Difference
 from ..undo.contents import reading
@@ -23,13 +23,6 @@ _LOCK_WAIT = 60.0  # Seconds. The parent's gate holds these locks while undo cop
 _BUSY = "The project is busy with an undo, an apply or a long copy. Try again later."
 
 _Source = Callable[[Tree], None]  # Freezes one name in the base whose files it is given.
-
-
-def positions(state: Path, kernel_id: str) -> dict[str, int]:
-    """The length of each of a kernel's undo journals, by the path of its store within the kernel's."""
-    store = state / "undo" / checked_name(kernel_id)
-    stores = [each for each in (store, *journal.mount_stores(store)) if journal.exists(each)]
-    return {str(each.relative_to(store)): (each / "journal").stat().st_size for each in stores}
 
 
 def seed(

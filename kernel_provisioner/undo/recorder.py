@@ -69,11 +69,6 @@ class Recorder:
         if cell is not None and cell != self._cell:
             self._cell, self._step = cell, None
 
-    def end_step(self) -> None:
-        """Further changes go into a new step, also if they belong with the same cell."""
-        self.settle()
-        self._step = None
-
     @property
     def unsettled(self) -> bool:
         """Whether ``settle`` has anything to do."""

@@ -142,6 +142,9 @@ class Checkpoints:
             unpacked = await self.saving.ask_job(messages.Unpack(origin.kernel, origin.checkpoint))
             await self.saving.restore(origin, unpacked, project=is_fork)
         except SandboxError as error:
+            with ignoring(_log, "remove a fork's layer", SandboxError):
+                if is_fork:
+                    await self.saving.ask_job(messages.AbandonFork())
             raise SandboxError(f"Its checkpoint cannot be restored. {error}") from error
         finally:
             self.is_starting, checkpoint = False, None
@@ -313,8 +316,6 @@ class Checkpoints:
                 self._record("resume", paused)
 
     async def _undo(self, unpacked: Unpacked, force: bool, dry_run: bool = False) -> Undone:
-        if self._context.claim.policy.project_mode == "staged":  # Its changes come back with its layer.
-            return Undone()
         return await self.saving.ask_job(messages.UndoTo(unpacked.tables.files.positions, force, dry_run))
 
     async def _rewind(self, to: str | int, force: bool) -> control.Rewound:

@@ -35,6 +35,7 @@ from ..system.paths import private_directory, remove_tree
 from ..system.processes import Process
 from ..undo import forks
 from . import checkpoint_job
+from .checkpoint_save import Situation
 from .shares import Shares
 from .tools import Tools
 
@@ -255,7 +256,7 @@ class LocalWorker:
                 job.wait()
         ours, theirs = socket.socketpair()
         known = self._image, self._snapshot, self._started, self._machine, self._layout
-        main = partial(checkpoint_job.run, theirs, checkpoint_job.Situation(self._state, claim, *known))
+        main = partial(checkpoint_job.run, theirs, Situation(self._state, claim, *known))
         with theirs:
             kept = theirs.fileno(), *(self._machine.descriptors() if self._machine else ())
             self._jobs.append(Process(linux.fork("checkpoint", main, kept)))

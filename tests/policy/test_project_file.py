@@ -79,6 +79,8 @@ LOOSER = [
     "audit_retention = 1",
     "audit_max_size = 1",
     "undo_max_size = 1",
+    'checkpoints = "auto"',
+    'checkpoint_max_size = "5G"',
 ]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from kernel_provisioner import SandboxError, staged
 from kernel_provisioner.undo import Conflict
+from kernel_provisioner.undo import positions as positions_of
 from tests.gates.files.gate import plant, snapshot
 
 FILES = {"a.txt": "a\n", "b.txt": "b\n", "d/c.txt": "c\n", "d/e/f.txt": "f\n", "big": "x" * 2_000_000}
@@ -19,7 +20,7 @@ def fork(new_gate, parent, name, positions, view=None, limit=None):
 
 def point(gate, cell):
     gate.cell()
-    positions = staged.positions(gate.state, gate.name)
+    positions = positions_of(gate.state / "undo" / gate.name)
     gate.cell(cell)
     return positions
 
