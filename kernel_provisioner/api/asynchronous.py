@@ -400,8 +400,7 @@ class AsyncSandbox(AsyncListing):
         """Go back to a checkpoint, or to before a cell. A sandbox that was lost is first restarted."""
         target, kernel = wanted(to), self._kernel
         async with kernel.turn():
-            if kernel.is_lost:
-                await kernel.restart(keep_clocks=True)
+            await kernel.restart_if_lost()
             return result_of(await kernel.control(lambda sandbox: checkpoints.rewind(sandbox, target, force)))
 
     # Ports

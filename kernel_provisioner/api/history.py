@@ -94,8 +94,8 @@ class History:
             return None
         return str(next(self._log().backwards(where=Filter(("sandbox",))), {}).get("detail", "It was lost."))
 
-    def has_ended(self) -> bool:
-        return not is_live(log_path(self._state, self._id))
+    def has_warden(self) -> bool:
+        return is_live(log_path(self._state, self._id))
 
     def ending(self) -> CellError:
         """Why a sandbox that no longer answers has ended."""

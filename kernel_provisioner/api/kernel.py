@@ -61,10 +61,11 @@ class Kernel:
         """Whether the sandbox that got the latest cell is still there."""
         return bool(self._used and not self._used.closed.is_set())
 
-    @property
-    def is_lost(self) -> bool:
-        """Whether the present sandbox has ended. Its channels stay open for a moment after its last cell."""
-        return bool(self._channels and self._channels.closed.is_set()) or self.history.has_ended()
+    async def restart_if_lost(self) -> None:
+        """The clocks run on, as after a model's restart."""
+        await self._reach()  # A paused sandbox has no warden either.
+        if not await asyncio.to_thread(self.history.has_warden):
+            await self.restart(keep_clocks=True)
 
     async def control(self, act: Callable[[sandboxes.RunningSandbox], T]) -> T:
         self.check_open()
