@@ -12,12 +12,12 @@ import subprocess
 import sys
 from typing import Any
 
-from . import commands
+from . import commands, spawner
 
 _NAME = "processes"
 
 # It is read now, because a reinstall on the host removes the file.
-with open(os.path.join(os.path.dirname(__file__), "spawner.py"), "rb") as _file:
+with open(spawner.__file__, "rb") as _file:
     _SPAWNER = _file.read()
 
 _started: list[subprocess.Popen[bytes]] = []

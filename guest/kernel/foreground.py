@@ -99,6 +99,12 @@ def _start(
 ) -> subprocess.Popen[bytes]:
     def take_terminal() -> None:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        try:
+            os.close(os.open("/dev/tty", os.O_RDWR))
+        except OSError:  # In older releases of gVisor that name leads nowhere, and /dev is ours to change.
+            with suppress(OSError):
+                os.symlink(os.ttyname(0), "/dev/.tty")
+                os.rename("/dev/.tty", "/dev/tty")
 
     def start(argv: list[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(

@@ -24,6 +24,7 @@ class Streams:
         self.room = asyncio.Semaphore(_AT_ONCE)  # For calls that are not cells, and so do not take turns.
         self._kernel = kernel
         self._address: Path | None = None
+        self._stopping: asyncio.Task[None] | None = None
 
     async def connect(self, request: OpenStream) -> socket.socket | None:
         """None if nothing in the guest listens under that name."""

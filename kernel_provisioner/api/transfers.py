@@ -22,7 +22,7 @@ T = TypeVar("T")
 Place = PathName | IO[bytes]
 Call = Callable[[Cell], Awaitable[int | None]]  # Runs a cell and returns its number, or raises its failure.
 
-_SILENCE = 60.0  # Seconds without a frame, once the cell is over, after which the rest is given up.
+_LAG = 60.0  # Seconds for what is still on its way when the cell is over.
 
 
 def frames_of(source: Place) -> Generator[Frame, None, None]:
@@ -44,7 +44,7 @@ def receiver_for(destination: Place, max_size: int, path: str) -> Receiver:
 async def upload(streams: Streams, call: Call, frames: Generator[Frame, None, None], path: str) -> Transfer:
     cell, tally = _cell("upload", path), Tally()
 
-    async def send(connection: socket.socket) -> None:
+    async def send(connection: socket.socket) -> bool:
         rest = chain([first], frames, [(b"E", b"")])
         async with buffered(connection, MAX_FRAME) as (reader, writer):
             while frame := await _blocking(next, rest, None):
@@ -53,9 +53,10 @@ async def upload(streams: Streams, call: Call, frames: Generator[Frame, None, No
                 try:
                     await writer.drain()
                 except ConnectionError:  # The cell says why.
-                    return
+                    return False
             with suppress(ConnectionError):
                 await reader.read(1)  # The cell closes the stream once it has read the end.
+            return True
 
     with closing(frames):
         first: Frame = await _blocking(next, frames)  # A source that is missing raises before anything runs.
@@ -63,20 +64,16 @@ async def upload(streams: Streams, call: Call, frames: Generator[Frame, None, No
 
 
 async def download(streams: Streams, call: Call, receiver: Receiver, path: str) -> Transfer:
-    is_whole, folders = False, isinstance(receiver, archive.Unpacker)
-    cell = _cell("download", path, folders, receiver.max_size)
+    cell = _cell("download", path, isinstance(receiver, archive.Unpacker), receiver.max_size)
 
-    async def receive(connection: socket.socket) -> None:
-        nonlocal is_whole
+    async def receive(connection: socket.socket) -> bool:
         async with buffered(connection, MAX_FRAME) as (reader, _):
-            while (frame := await _next_frame(reader, cell)) and frame[0] != b"E":
+            while (frame := await _next_frame(reader)) and frame[0] != b"E":
                 await _blocking(receiver.take, *frame)
-            is_whole = frame is not None
+            return frame is not None
 
     with closing(receiver):
         number = await _beside(streams, call, cell, receive)
-        if not is_whole:
-            raise SandboxError("The stream from the sandbox was cut before its end.")
         await _blocking(receiver.finish)
         return receiver.tally.result(number)
 
@@ -85,34 +82,27 @@ def _cell(name: str, *given: str | int) -> Cell:
     return Cell(calls.code(name, *given), history=False)
 
 
-async def _next_frame(reader: asyncio.StreamReader, cell: Cell) -> Frame | None:
+async def _next_frame(reader: asyncio.StreamReader) -> Frame | None:
     """None if the stream was cut."""
-
-    async def read(count: int) -> bytes:
-        while True:
-            was_over = cell.over.is_set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SILENCE):
-                    return await reader.readexactly(count)
-            if was_over:
-                raise EOFError
-
     with suppress(ConnectionError, EOFError):
-        kind, length = HEAD.unpack(await read(HEAD.size))
+        kind, length = HEAD.unpack(await reader.readexactly(HEAD.size))
         if length > MAX_FRAME:
             raise calls.BadAnswer
-        return kind, await read(length)
+        return kind, await reader.readexactly(length)
     return None
 
 
 async def _beside(
-    streams: Streams, call: Call, cell: Cell, move: Callable[[socket.socket], Awaitable[None]]
+    streams: Streams, call: Call, cell: Cell, move: Callable[[socket.socket], Awaitable[bool]]
 ) -> int | None:
-    """A failure on the host is raised in place of the cell's, which then only finds its stream closed."""
+    """Run ``cell`` and ``move``, which returns whether it got to the end. Returns the cell's number.
 
-    async def connect_and_move() -> None:
-        if connection := await streams.to_cell(cell):
-            await move(connection)
+    A failure on the host is raised in place of the cell's, which then only finds its stream closed.
+    """
+
+    async def connect_and_move() -> bool:
+        connection = await streams.to_cell(cell)
+        return connection is not None and await move(connection)
 
     moving = asyncio.create_task(connect_and_move())
     try:
@@ -122,7 +112,9 @@ async def _beside(
             if moving.done():
                 moving.result()
             raise
-        await moving
+        await asyncio.wait([moving], timeout=_LAG)
+        if not (moving.done() and moving.result()):
+            raise SandboxError("The stream to the sandbox was cut before its end.")
         return number
     finally:
         moving.cancel()

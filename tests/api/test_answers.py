@@ -42,3 +42,19 @@ def test_a_listed_name_is_one_component_of_a_path(name):
 def test_an_answer_of_any_depth_is_refused():
     with pytest.raises(SandboxError):
         calls.contents('{"other":' + "[" * 100_000, "path")
+
+
+def test_no_answer_about_a_process_raises_anything_else():
+    draw = random.Random(3)
+    good = {"id": "0123abcd", "command": "", "pid": 2, "exit_code": None, "end": 1, "dropped": 0}
+    good["pieces"] = [["o", "eA=="]]
+    odd = [None, -1, 1 << 70, "x" * 1001, "\ud800", "../", [], {}, [["x", ""]], [["o", "!"]], 1.5, True]
+    taken = 0
+    for _ in range(2000):
+        text = json.dumps({"value": good | {draw.choice([*good, "other"]): draw.choice(odd)}})
+        with suppress(calls.BadAnswer):
+            read = calls.value(text[: draw.choice([None, None, 30])], processes.Read, "")
+            assert (read.id, read.pid, read.end, read.dropped) == ("0123abcd", 2, 1, 0)
+            assert read.pieces in ([], [("o", b"x")]) and len(read.command) <= 1000
+            taken += 1
+    assert 0 < taken < 1000

@@ -43,7 +43,8 @@ def test_both_classes_have_the_same_methods_and_the_manual_names_them():
     names = [name for name in vars(Sandbox) if name[0] != "_"]
     assert {*names, "start"} == {name for name in vars(AsyncSandbox) if name[0] != "_"}
     for name in filter(lambda name: callable(getattr(Sandbox, name)), names):
-        assert inspect.signature(getattr(Sandbox, name)) == inspect.signature(getattr(AsyncSandbox, name))
+        ours, theirs = (str(inspect.signature(getattr(each, name))) for each in (Sandbox, AsyncSandbox))
+        assert ours == theirs.replace("AsyncProcess", "Process")
         assert f"`{name}(" in (ROOT / "docs/python.md").read_text()
 
 
