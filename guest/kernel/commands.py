@@ -9,6 +9,7 @@ import socket
 # ipykernel sets these so that a notebook shows colours. A program that reads the output wants none.
 _COLOURS = {"FORCE_COLOR": "1", "CLICOLOR": "1", "CLICOLOR_FORCE": "1", "TERM": "xterm-color"}
 _PAGERS = {"PAGER": "cat", "GIT_PAGER": "cat"}
+_PATIENCE = 120.0  # Seconds for the caller to connect. It may have died since it sent the cell.
 
 chosen: set[str] = set()  # The variables that the policy or the host has set.
 
@@ -37,11 +38,11 @@ def listen(name: str) -> socket.socket:
     except OSError:
         listener.close()
         raise
-    listener.settimeout(None)  # A cell may have set a default.
+    listener.settimeout(_PATIENCE)
     return listener
 
 
 def accept(listener: socket.socket) -> socket.socket:
     connection = listener.accept()[0]
-    connection.settimeout(None)
+    connection.settimeout(None)  # A cell may have set a default.
     return connection

@@ -1,6 +1,7 @@
 """The answers to file calls are the guest's to make up."""
 
 import json
+import random
 from contextlib import suppress
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_provisioner import SandboxError
-from kernel_provisioner.api import calls
+from kernel_provisioner.api import calls, processes
 
 READERS = {calls.contents: bytes, calls.written: type(None), calls.exit_code: int, calls.listing: list}
 atoms = (

@@ -3,8 +3,11 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 import threading
 import urllib.request
+from contextlib import closing
 
 import pytest
 
@@ -152,15 +155,28 @@ def test_a_server_is_forwarded_logged_and_gone_after_a_restart(sandbox_home):
         assert caught.value.code is Code.NOT_FOUND and box.processes() == []
 
 
+def test_a_process_outlives_the_caller_that_spawned_it(sandbox_home):
+    worker = (
+        "import os, kernel_provisioner as k; box = k.Sandbox(); box.detach()\n"
+        "process = box.spawn('echo before; read word; echo $word'); process.read(600)\n"
+        "print(box.id, flush=True); os._exit(0)"
+    )
+    id = subprocess.check_output([sys.executable, "-c", worker], text=True, timeout=PATIENCE).strip()
+    with closing(Sandbox.connect(id)) as box:
+        (process,) = box.processes()
+        process.write("after\n")
+        assert (process.wait(PATIENCE), process.read()) == (0, "before\nafter\n")
+
+
 def test_many_waits_hold_up_neither_each_other_nor_a_cell(sandbox_home):
     async def main():
         async with AsyncSandbox() as box:
             process = await box.spawn("cat")
-            waits = asyncio.gather(*(process.wait() for _ in range(40)))
+            waits = asyncio.gather(*(process.wait() for _ in range(34)))  # More than a warden takes.
             assert (await box.run("1 + 1")).text == "2"
             other = await box.process(process.id)
             await process.close_stdin()
-            assert await waits == [0] * 40
+            assert await waits == [0] * 34
             async with asyncio.timeout(PATIENCE):
                 while other.exit_code is None:
                     await asyncio.sleep(0.01)
