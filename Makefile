@@ -46,6 +46,8 @@ lock:
 		--group browser --constraints requirements-dev.txt --output-file requirements-browser.txt
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group deploy \
 		--constraints requirements-dev.txt --constraints requirements-browser.txt --output-file requirements-deploy.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group adapters pyproject.toml --output-file requirements-adapters.txt
 
 lint: install lint-panel
 	$(BIN)/ruff check .
@@ -71,6 +73,21 @@ $(API_SERVER):
 test-deploy: .venv/deploy panel build/state/runtimes $(PROXY) $(API_SERVER)
 	.ci/install-packages tests browser docker
 	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
+
+ADAPTERS := build/adapters
+
+$(ADAPTERS)/installed: requirements-adapters.txt pyproject.toml | install
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(ADAPTERS)
+	JUPYTER_SANDBOX_PANEL=skip $(BIN)/uv pip install --quiet --link-mode copy --python $(ADAPTERS)/bin/python \
+		--requirements requirements-adapters.txt --editable .
+	touch $@
+
+.PHONY: test-adapters
+test-adapters: $(ADAPTERS)/installed build/state/runtimes
+	.ci/install-packages tests
+	$(ADAPTERS)/bin/mypy --config-file tests/adapters/mypy.ini
+	$(ADAPTERS)/bin/pytest --disable-plugin-autoload -p anyio -p timeout -p xdist tests/adapters \
+		--numprocesses 3 --dist loadfile
 
 .PHONY: test-microvm
 test-microvm: install

@@ -13,6 +13,7 @@ import functools
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import stat
@@ -96,6 +97,28 @@ def list_files(path: str, limit: int) -> list[tuple[str, str, int]]:
                 kind = kinds.get(stat.S_IFMT(status.st_mode), "special")
                 found.append((os.fsencode(entry.name).hex(), kind, status.st_size if kind == "file" else 0))
     return found
+
+
+@_returns_payload
+def stat_path(path: str) -> tuple[bool, int | None]:
+    """Whether it leads to a folder, and the size if it leads to a file."""
+    status = os.stat(path)
+    return stat.S_ISDIR(status.st_mode), status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+@_returns_payload
+def real_path(path: str) -> str:
+    return base64.b64encode(os.fsencode(os.path.realpath(path))).decode()
+
+
+@_returns_payload
+def make_folder(path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+
+
+@_returns_payload
+def remove(path: str) -> None:
+    (shutil.rmtree if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
 
 @_returns_payload

@@ -46,6 +46,7 @@ OnText = Callable[[str], object] | None
 OnOutput = Callable[[Output], object] | None
 
 MAX_CODE = 1 << 20  # Characters. All of them go into the audit log.
+MAX_ARGUMENTS = 2 << 20  # The same for a command that is a list. Linux takes this much by default.
 _NOTE = "[sandbox] "
 _MAX_NOTES = 20  # Held for the next result.
 
@@ -444,18 +445,18 @@ class AsyncSandbox(AsyncListing):
         await self._kernel.restart(keep_clocks)
 
 
-def _bounded(text: str) -> str:
+def _bounded(text: str, most: int = MAX_CODE) -> str:
     if not isinstance(text, str):
         raise TypeError(f"Expected a str, not {type(text).__name__}.")
-    if len(text) > MAX_CODE:
-        raise SandboxError(f"One call takes up to {MAX_CODE:,} characters. Put the data into a file.")
+    if len(text) > most:
+        raise SandboxError(f"One call takes up to {most:,} characters. Put the data into a file.")
     return text
 
 
 def _command_cell(name: str, command: Command, env: Variables, stdin: object, *more: str | int) -> Cell:
     """The variables and the input are buffers, which keeps them out of the audit log."""
     line, variables = arguments.command(command), arguments.variables(env, "env")
-    _bounded("".join(line))
+    _bounded("".join(line), MAX_CODE if isinstance(line, str) else MAX_ARGUMENTS)
     buffers = [json.dumps(variables).encode(), *([] if stdin is None else [arguments.data(stdin, "stdin")])]
     if any(len(each) > calls.MAX_FILE for each in buffers):
         raise ValueError(f"stdin and env can be up to {calls.MAX_FILE >> 20} MiB. Upload more as a file.")

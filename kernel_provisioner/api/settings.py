@@ -22,14 +22,15 @@ START_IN = "start in"  # Among the settings, the folder that `jupyter sandbox ru
 _NO_GAP = 0.001  # The shortest that can be written.
 
 
-def checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """The settings that were given, with their paths made absolute from the working directory."""
+def checked(settings: Mapping[str, Any], where: str, folder: Path | None = None) -> dict[str, Any]:
+    """The settings that were given, with their paths made absolute from ``folder`` or else from here."""
     given = {name: value for name, value in settings.items() if value is not None}
     python, start = given.pop("python", None), given.pop(START_IN, None)
-    parsed = check_layer(given, where, Path.cwd(), places.home_of(os.environ))
+    folder = folder or Path.cwd()
+    parsed = check_layer(given, where, folder, places.home_of(os.environ))
     paths: dict[str, Any] = {name: parsed[name] for name in ("project", "mounts", "image") if name in parsed}
     paths |= {START_IN: start} if start else {}
-    return given | paths | ({"python": os.path.abspath(python)} if python else {})
+    return given | paths | ({"python": os.path.abspath(folder / python)} if python else {})
 
 
 class Launch:
