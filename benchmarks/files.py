@@ -69,6 +69,17 @@ def project(bench: Bench) -> Iterator[Row]:
     yield from _steps("project", results, {"write": 4, "read big": 5})
 
 
+def staged(bench: Bench) -> Iterator[Row]:
+    code = f"{_SOURCE}\nimport json; print(json.dumps(ten(os.getcwd())))"
+    with (
+        Kernel({"pool_size": 0, "project_mode": "staged"}, bench.project()) as one,
+        Kernel({"pool_size": 0}, bench.project()) as other,
+    ):
+        printed = bench.in_turns(3, partial(_printed, one, code), partial(_printed, other, code))
+    ours, theirs = ([geometric_mean(json.loads(each).values()) for each in rounds] for rounds in printed)
+    yield Row("ten workloads in a staged project", ours, theirs, "not staged")
+
+
 def tools(bench: Bench) -> Iterator[Row]:
     samples.source_tree((folder := bench.project()) / "sources")
     with _three(bench, folder) as measure:

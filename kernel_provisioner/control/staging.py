@@ -1,9 +1,9 @@
 """A staged kernel's changes: finding them, applying or discarding them, and undo within and after that."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -54,8 +54,26 @@ def waiting(state: Path) -> list[Waiting]:
 
 
 def changes(layer: Layer) -> list[undo.Change]:
+    return reviewed(layer)[0]
+
+
+def reviewed(layer: Layer) -> tuple[list[undo.Change], str]:
+    """The staged changes, and their *version*: a text that differs once they do."""
     with layer.locked():
-        return [each.shown for each in staged.changes(layer)]
+        found = staged.changes(layer)
+    return [each.shown for each in found], _version(found)
+
+
+def _version(found: list[StagedChange]) -> str:
+    return hashlib.sha256(ascii([(each.shown.path, each.after) for each in found]).encode()).hexdigest()
+
+
+def _as_reviewed(layer: Layer, version: str | None) -> list[StagedChange]:
+    found = staged.changes(layer)
+    if version not in (None, _version(found)):
+        text = "Nothing was touched, because the sandbox has changed more since you looked. Review it again."
+        raise SandboxError(text, code=Code.REFUSED)
+    return found
 
 
 def changes_by_cell(layer: Layer, cell: int, only: bool) -> list[undo.Change]:
@@ -105,26 +123,38 @@ def selected(changes: Sequence[undo.Change], paths: Sequence[str], project: str)
 
 
 def apply(
-    state: Path, kernel_id: str, paths: Sequence[str] | None = None, *, force: bool = False, warn: Warn
+    state: Path,
+    kernel_id: str,
+    paths: Sequence[str] | None = None,
+    *,
+    without: Sequence[str] = (),
+    version: str | None = None,
+    force: bool = False,
+    warn: Warn,
 ) -> undo.Result:
-    """Put the staged changes, or those at ``paths``, into the project. ``restored`` lists them."""
+    """Put the staged changes, or those at ``paths``, into the project. ``restored`` lists them.
+
+    Those at or beneath ``without`` stay staged. With a ``version``, they must be as ``reviewed`` gave them.
+    """
     layer = Layer(state, kernel_id)
     about = layer.about()
     now = restrictions(Path(about.project))
     protect = [each for each in now["protect"] if each not in about.protect and each[0] != "!"]
     hide = [each for each in now["hide"] if each not in about.hide and each[0] != "!"]
 
+    chosen: list[StagedChange] = []
+
     def log(outcome: str) -> None:
-        named = "all" if paths is None else ", ".join(map(repr, paths[:_PATHS_LOGGED]))
-        more = f" and {len(paths) - _PATHS_LOGGED} more" if paths and len(paths) > _PATHS_LOGGED else ""
+        named = ", ".join(repr(each.shown.path) for each in chosen[:_PATHS_LOGGED])
+        more = f" and {len(chosen) - _PATHS_LOGGED} more" * (len(chosen) > _PATHS_LOGGED)
         log_action(state, kernel_id, "apply", f"{outcome}{', forced' * force}: {named}{more}", warn)
 
     try:
         with layer.locked():
-            chosen = _chosen(staged.changes(layer), paths, about.project)
+            chosen = _without(_chosen(_as_reviewed(layer, version), paths, about.project), without)
             if not chosen:
                 return undo.Result()
-            result = applying.apply(layer, chosen, (protect, hide), _last_cell(layer) or 1, force)
+            result = applying.apply(layer, chosen, (protect, hide), last_cell(layer), force)
     except (undo.Stopped, KeyboardInterrupt):
         log("stopped halfway")
         raise
@@ -140,23 +170,34 @@ def _chosen(found: list[StagedChange], paths: Sequence[str] | None, project: str
     return [each for each in found if each.shown.path in wanted]
 
 
-def _last_cell(layer: Layer) -> int:
+def _without(found: list[StagedChange], paths: Sequence[str]) -> list[StagedChange]:
+    """A folder cannot go while something in it stays."""
+
+    def stays(each: StagedChange, path: str) -> bool:
+        goes = each.before and each.before.is_folder and not (each.after and each.after.is_folder)
+        return relative(each.shown.path, path) is not None or bool(goes and relative(path, each.shown.path))
+
+    return [each for each in found if not any(stays(each, path) for path in paths)]
+
+
+def last_cell(layer: Layer) -> int:
+    """The cell under which undo files an apply that is made now."""
     log = log_path(layer.state, layer.id)
     records = LogReader(log).backwards(where=Filter(("cell",))) if log.exists() else ()
-    return next((each["cell"] for each in records if each["cell"]), 0)
+    return next((each["cell"] for each in records if each["cell"]), 1)
 
 
-def discard(state: Path, kernel_id: str, *, warn: Warn) -> undo.Result:
+def discard(state: Path, kernel_id: str, *, version: str | None = None, warn: Warn) -> undo.Result:
     """Drop all staged changes for good. ``restored`` lists them."""
     layer, dropped = Layer(state, kernel_id), list[undo.Change]()
     with layer.locked():
-        layer.about()
-        with suppress(SandboxError):  # The project's folder is gone, which must not keep them for ever.
-            dropped = [each.shown for each in staged.changes(layer)]
+        # A folder that is gone must not keep its changes here for ever.
+        if is_counted := all(os.path.isdir(part.root) for part in layer.parts()):
+            dropped = [each.shown for each in _as_reviewed(layer, version)]
         layer.discard()
         _save_undos(layer, [each for each in _undos(layer) if each == "apply"])
-    if dropped:
-        log_action(state, kernel_id, "discard", f"{len(dropped)} discarded", warn)
+    if dropped or not is_counted:
+        log_action(state, kernel_id, "discard", f"{len(dropped) or 'all'} discarded", warn)
     return undo.Result(dropped)
 
 

@@ -7,11 +7,28 @@ from msgspec import Struct
 from .. import undo
 from ..client.state import state_home
 from ..control.changes import changes_of, diff_text, take_back
+from ..control.staging import takes_back_an_apply
+from ..staged import Layer
 from .logs import reader_for
 from .route import ID, Answer, Count, Ordinal, Refusal, Route, Routes, in_thread
 
-_PAGE = 50  # Changes in one answer,
+PAGE = 50  # Changes in one answer,
 _PAGE_TEXT = 500_000  # or fewer, once their diffs have this many characters.
+
+
+def page_of(changes: list[undo.Change], offset: int) -> list[Answer]:
+    page, text = list[Answer](), 0
+    for change in changes[offset : offset + PAGE]:
+        diff = diff_text(change)
+        page.append(change.to_json() | {"diff": diff, "cells": change.cells[-PAGE:]})
+        if (text := text + len(diff)) >= _PAGE_TEXT:
+            break
+    return page
+
+
+def conflict_refusal(conflict: undo.Conflict) -> Refusal:
+    found = conflict.conflicts
+    return Refusal(409, str(conflict), conflicts=[asdict(each) for each in found[:PAGE]], total=len(found))
 
 
 class Changes(Route):
@@ -29,17 +46,13 @@ class Changes(Route):
     def _page(kernel_id: str, query: Query) -> Answer:
         reader_for(kernel_id)
         changes, gaps = changes_of(state_home(), kernel_id, query.cell, query.only)
-        page, text = [], 0
-        for change in changes[query.offset : query.offset + _PAGE]:
-            diff = diff_text(change)
-            page.append(change.to_json() | {"diff": diff, "cells": change.cells[-_PAGE:]})
-            if (text := text + len(diff)) >= _PAGE_TEXT:
-                break
+        layer = Layer(state_home(), kernel_id)
         return {
-            "changes": page,
+            "changes": page_of(changes, query.offset),
+            "applied": layer.exists() and takes_back_an_apply(layer, query.cell, redo=False),
             "total": len(changes),
             "by_later_cells": sum(max(each.cells, default=0) > query.cell for each in changes),
-            "gaps": gaps[:_PAGE],
+            "gaps": gaps[:PAGE],
         }
 
 
@@ -71,14 +84,12 @@ class Undo(Route):
                 warn=warnings.append,
             )
         except undo.Conflict as conflict:
-            found = conflict.conflicts
-            listed = [asdict(each) for each in found[:_PAGE]]
-            raise Refusal(409, str(conflict), conflicts=listed, total=len(found)) from None
+            raise conflict_refusal(conflict) from None
         return {
             "restored": len(result.restored),
-            "left": [{"path": each.path, "reason": each.unrestorable} for each in result.left[:_PAGE]],
+            "left": [{"path": each.path, "reason": each.unrestorable} for each in result.left[:PAGE]],
             "left_total": len(result.left),
-            "warnings": result.gaps[:_PAGE] + warnings,
+            "warnings": result.gaps[:PAGE] + warnings,
         }
 
 

@@ -37,6 +37,8 @@ def changes(layer: Layer) -> list[StagedChange]:
 
 
 def _changes(layer: Layer, part: Part) -> Iterator[StagedChange]:
+    if not part.taken and not os.listdir(part.files):
+        return
     with closing(part.open()) as files, closing(open_root(part)) as project:
         staged = {path: state for path, state in files.walk(ROOT) if TEMPORARY not in path}
         differing = [

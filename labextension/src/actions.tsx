@@ -48,7 +48,7 @@ export async function confirm(title: string, body: React.ReactNode, label: strin
   return button.accept;
 }
 
-function Problems({ problems, total }: { problems: Problem[]; total: number }): React.JSX.Element {
+export function Problems({ problems, total }: { problems: Problem[]; total: number }): React.JSX.Element {
   return (
     <ul>
       {problems.map(({ path, reason }, index) => (

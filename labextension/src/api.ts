@@ -9,7 +9,7 @@ export interface Status {
   isolation: string;
   profile: string;
   project: string | null;
-  project_mode: 'rw' | 'ro' | 'none';
+  project_mode: 'rw' | 'staged' | 'ro' | 'none';
   memory: number;
   memory_limit: number | null;
   cpu: number;
@@ -130,6 +130,24 @@ export interface Changes {
   total: number;
   by_later_cells: number;
   gaps: string[];
+  /** Whether staged changes were applied since the cell began, so that an undo takes back only that. */
+  applied: boolean;
+}
+
+export interface StagedChanges {
+  /** Whether the kernel stages its changes at all. */
+  staged: boolean;
+  changes: Change[];
+  total: number;
+  /** An apply or a discard that gives this is refused if the changes are no longer the same. */
+  version: string;
+}
+
+/** The staged changes at or beneath `paths`, or all except those at or beneath `without`. */
+export interface Selection {
+  paths?: string[];
+  without?: string[];
+  version: string;
 }
 
 export interface Problem {
@@ -260,6 +278,27 @@ export class Api {
 
   undo(id: string, target: UndoTarget, force: boolean): Promise<Undone> {
     return this.post(['logs', id, 'undo'], { ...target, force });
+  }
+
+  stagedKernels(): Promise<{ kernels: { id: string; changes: number | null }[] }> {
+    return this.poll(['staged']);
+  }
+
+  staged(id: string, offset: number): Promise<StagedChanges> {
+    return this.get(['logs', id, 'staged'], { offset });
+  }
+
+  /** An undo to before the `cell` of the answer takes the apply back. */
+  apply(
+    id: string,
+    selection: Selection,
+    force: boolean,
+  ): Promise<Omit<Undone, 'restored'> & { applied: number; cell: number }> {
+    return this.post(['logs', id, 'apply'], { ...selection, force });
+  }
+
+  discard(id: string, version: string): Promise<{ discarded: number; warnings: string[] }> {
+    return this.post(['logs', id, 'discard'], { version });
   }
 
   notebookMark(path: string): Promise<{ written: string | null }> {

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kernel_provisioner import audit
-from kernel_provisioner.server import changes, kernels, logs, ports, questions
+from kernel_provisioner.server import changes, kernels, logs, ports, questions, staged
 from kernel_provisioner.server.route import ID, Route
 from tests.kernels import PATIENCE, ROOT, eventually
 from tests.server.logs import add_cell, file, writing
@@ -19,7 +19,8 @@ ROUTES = [
         path.replace(ID, "some-id").partition("(")[0],
         route.resource,
     )
-    for path, route in kernels.ROUTES + logs.ROUTES + changes.ROUTES + ports.ROUTES + questions.ROUTES[:1]
+    for module in (kernels, logs, changes, ports, questions, staged)
+    for path, route in (module.ROUTES[:1] if module is questions else module.ROUTES)
 ]
 ROUTES = [(method, path + "1" * path.endswith("/"), resource) for method, path, resource in ROUTES]
 

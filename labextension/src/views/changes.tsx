@@ -8,7 +8,7 @@ import type { KernelModel } from '../kernel-model';
 import { Alert, Placeholder, useRequest } from './components';
 
 /** With more changes than this on a page, or more lines in one, a diff starts closed. */
-const OPEN_CHANGES = 10;
+export const OPEN_CHANGES = 10;
 const OPEN_LINES = 200;
 
 function sideOf(entry: Entry): string {
@@ -34,7 +34,7 @@ function notesOf({ before, after, ...change }: Change): string {
     .join('; ');
 }
 
-function Diff({ change, few }: { change: Change; few: boolean }): React.JSX.Element {
+export function Diff({ change, few }: { change: Change; few: boolean }): React.JSX.Element {
   const lines = change.diff.split('\n').slice(0, -1);
   const [open, setOpen] = useState(few && lines.length <= OPEN_LINES);
   return (
@@ -120,7 +120,13 @@ export function ChangeList({ kernel, cell }: { kernel: KernelModel; cell: number
         Undo puts the project’s files back as they were before this cell. The kernel’s variables stay as they
         are.
       </p>
-      {answer && answer.by_later_cells > 0 && (
+      {answer?.applied && (
+        <Alert tone="warning">
+          Staged changes were applied since. This undo takes only those back out of the project, and they are
+          staged again.
+        </Alert>
+      )}
+      {answer && !answer.applied && answer.by_later_cells > 0 && (
         <Alert tone="warning">
           That also takes back {counted(answer.by_later_cells, 'change')} by later cells.{' '}
           <label>
@@ -129,7 +135,9 @@ export function ChangeList({ kernel, cell }: { kernel: KernelModel; cell: number
           </label>
         </Alert>
       )}
-      {answer?.total === 0 && <Alert tone="warning">The files are already as they were then.</Alert>}
+      {answer?.total === 0 && !answer.applied && (
+        <Alert tone="warning">The files are already as they were then.</Alert>
+      )}
       <div className="jp-Sandbox-diffs">
         <Page key={String(only)} kernel={kernel} cell={cell} only={only} offset={0} />
       </div>

@@ -6,7 +6,7 @@ import React, { useState } from 'react';
 import { counted, inert, dateAndTime } from '../format';
 import type { PanelModel } from '../panel-model';
 import { nameOf } from '../record-labels';
-import { Placeholder } from './components';
+import { Placeholder, useRequest } from './components';
 
 const STATES = {
   live: ['running', 'safe'],
@@ -18,6 +18,7 @@ const STATES = {
 export function LogList({ model }: { model: PanelModel }): React.JSX.Element {
   const { answer, error } = model.logs;
   const [text, setText] = useState('');
+  const staged = useRequest('staged', () => model.api.stagedKernels()).answer?.kernels ?? [];
   if (!answer?.logs.length) {
     return answer ? (
       <Placeholder title="No audit logs">
@@ -56,6 +57,7 @@ export function LogList({ model }: { model: PanelModel }): React.JSX.Element {
             <span className="jp-Sandbox-quiet">
               {log.started && `${dateAndTime(log.started)} · `}
               {counted(log.cells, 'cell')}
+              {staged.some(each => each.id === log.id) && ' · has staged changes'}
             </span>
             <code className="jp-Sandbox-quiet">{log.id.slice(0, 8)}</code>
           </button>

@@ -78,6 +78,7 @@ function Facts(props: { kernel: KernelModel; status: Status; restart?: () => unk
           </span>
         )}
         {status.project_mode === 'ro' && <span className="jp-Sandbox-chip">read-only</span>}
+        {status.project_mode === 'staged' && <span className="jp-Sandbox-chip">staged</span>}
       </Fact>
       <Fact name="Hosts">
         <span className="jp-Sandbox-fill jp-Sandbox-hosts">

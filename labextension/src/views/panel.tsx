@@ -14,6 +14,7 @@ import { Audit } from './audit';
 import { Alert, IconButton, Placeholder } from './components';
 import { LogList } from './logs';
 import { Overview } from './overview';
+import { Staged } from './staged';
 
 export class Panel extends ReactWidget {
   constructor(
@@ -107,6 +108,7 @@ export class Panel extends ReactWidget {
             kernel={kernel}
             restart={session?.kernel?.id === kernel.id ? () => session.restart() : undefined}
           />
+          <Staged kernel={kernel} app={app} />
           <Audit key={kernel.id} model={model} kernel={kernel} app={app} />
         </>
       );
