@@ -33,6 +33,7 @@ from .rows import Row, table
 _USUAL = (
     *(starts.start, api.api, api.command, starts.imports, starts.restart, starts.papermill, starts.shutdown),
     *(files.notebook, files.scratch, files.project, files.tools, files.datasets, files.python, files.size),
+    files.staged,
     *(round_trips.round_trips, cells.cells, charts.charts, network.network, cells.auditing),
     *(load.memory, load.growth, load.neighbour, starts.restore, starts.microvm, container.container),
 )
