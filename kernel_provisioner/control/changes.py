@@ -48,8 +48,13 @@ def changes_of(
         store = store_of(state, kernel_id)
         return undo.changes(store, cell, only), undo.gaps(store, cell, only)
     if cell == 1 and not only:
-        return staging.changes(layer), []
-    return staging.changes_by_cell(layer, cell, only), staging.gaps_by_cell(layer, cell, only)
+        changes, gaps = staging.changes(layer), list[str]()
+    else:
+        changes, gaps = staging.changes_by_cell(layer, cell, only), staging.gaps_by_cell(layer, cell, only)
+    if layer.is_mixed() and (direct := undo.changes(layer.applies(), cell, only)):
+        both = ["This kernel ran both staged and not. Its changes to the project itself are listed first."]
+        return direct + changes, undo.gaps(layer.applies(), cell, only) + gaps + both * bool(changes)
+    return changes, gaps
 
 
 def changes_at(
@@ -70,6 +75,8 @@ def patch_of(
 ) -> str:
     """Those changes, for `git apply`. ``warn`` is told of each that it lacks, by-products aside."""
     changes, gaps = changes_at(state, kernel_id, cell, only, paths)
+    if len({each.path for each in changes}) < len(changes):
+        raise SandboxError("This kernel changed some files both staged and not. Name other paths, or a cell.")
     inside = [each for each in changes if not each.path.startswith("/")]
     patch = git_patch(inside, _project(state, kernel_id)) if inside else ""
     for gap in gaps:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -65,7 +66,10 @@ def reviewed(layer: Layer) -> tuple[list[undo.Change], str]:
 
 
 def _version(found: list[StagedChange]) -> str:
-    return hashlib.sha256(ascii([(each.shown.path, each.after) for each in found]).encode()).hexdigest()
+    """A file that its owner may not read gets a new ctime whenever we read it."""
+    states = [(each.shown.path, each.after) for each in found]
+    seen = [(path, s._replace(ctime=0) if s and not s.mode & stat.S_IRUSR else s) for path, s in states]
+    return hashlib.sha256(ascii(seen).encode()).hexdigest()
 
 
 def _as_reviewed(layer: Layer, version: str | None) -> list[StagedChange]:

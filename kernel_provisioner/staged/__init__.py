@@ -7,6 +7,7 @@ writable mount. The files gate serves a part over its folder, and ``gates.files.
     view/format          it is written anew by a discard
     view/PART/files/     each name that the sandbox made or touched, as it is now
     view/PART/taken      the version that each of these had before; see ``part``
+    mixed                it exists if the kernel has also run unstaged
     kept/                the contents of the smaller of those versions, by digest
     cells/               an undo store for ``view``, which makes `diff --cell` and `undo` work within it
     base/PART/           only for a fork: the project as it was; see ``undo.forks``

@@ -130,8 +130,8 @@ def _read(part: Part, path: str, before: Version | None, after: State | None, is
     assert before
     with suppress(FileNotFoundError):
         return part.kept(before).read_bytes()
-    for folder in (os.path.realpath(part.base.files), part.root) if part.base else (part.root,):
-        with closing(Tree(folder)) as tree:
+    for folder in (part.base.files, Path(part.root)) if part.base else (Path(part.root),):
+        with closing(Tree.own(folder)) as tree:
             if (state := tree.state(path)) and matches(_with_mode_of(state, before), tree, path, state):
                 return _contents(tree, path, state)
     raise ValueError("changed from outside, and its earlier contents were not kept")

@@ -13,7 +13,7 @@ from ..errors import Code, SandboxError
 from ..system import locks
 from ..system.atomic import write_file
 from ..system.paths import checked_name, private_directory, remove_tree
-from ..undo import forks, mount_store
+from ..undo import forks, journal, mount_store
 from ..undo.tree import closing
 from .part import Part
 
@@ -57,6 +57,13 @@ class Layer:
     def exists(self) -> bool:
         return self._about.exists()
 
+    def is_mixed(self) -> bool:
+        """Whether the kernel has also run with a writable project, before or after a restart."""
+        return (self.folder / "mixed").exists()
+
+    def mark_mixed(self) -> None:
+        (self.folder / "mixed").touch()
+
     def about(self) -> About:
         try:
             stored = json.loads(self._about.read_bytes())
@@ -88,6 +95,8 @@ class Layer:
                     )
                 others = [each for each in before.roots if each.path not in paths]
                 about = msgspec.structs.replace(about, roots=(*about.roots, *others))
+            elif journal.exists(self.applies()) or journal.mount_stores(self.applies()):
+                self.mark_mixed()
             if not (self.view / "format").exists():
                 self.begin_history()
             for root in about.roots:

@@ -49,7 +49,7 @@ class Part:
             Ledger(draft).create()
 
     def open(self) -> Tree:
-        return Tree(os.path.realpath(self.files))
+        return Tree.own(self.files)
 
     def catch_up(self) -> bool:
         """Read what others have added to the ledger. Returns whether that includes a discard."""

@@ -136,7 +136,7 @@ def _not_kept(what: str, reason: str) -> str:
 def _copy_tree(source: Path, destination: Path) -> None:
     """Copy a view, with its modes, times and hard links."""
     draft, linked = destination.with_name("draft"), dict[Inode, tuple[str, State | None]]()
-    with closing(Tree(os.path.realpath(source))) as old, closing(Tree(os.path.realpath(destination))) as new:
+    with closing(Tree.own(source)) as old, closing(Tree.own(destination)) as new:
         for path, state in old.walk(ROOT):
             first, copy = linked.get(state.inode, ("", None))
             if copy:

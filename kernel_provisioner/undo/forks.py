@@ -70,7 +70,7 @@ class Base:
     @contextmanager
     def locked(self) -> Iterator[Tree]:
         """Wait for other writers, and yield ``files``."""
-        with locks.locked(self.folder / "lock"), closing(Tree(os.path.realpath(self.files))) as files:
+        with locks.locked(self.folder / "lock"), closing(Tree.own(self.files)) as files:
             self.catch_up()
             yield files
 

@@ -140,7 +140,7 @@ def _contents(store: Path, project: str, difference: Difference, is_after: bool)
     assert state
     if contents.lost:
         raise ValueError("contents not kept")
-    with closing(Tree(project)) as tree, closing(Originals(store)) as originals:
+    with closing(Tree.of_store(store, project)) as tree, closing(Originals(store)) as originals:
         with reading(contents, tree, originals) as reader:
             data = reader.read(0, state.size)
         if contents.patched and not is_current(contents, tree):

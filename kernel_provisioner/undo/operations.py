@@ -205,15 +205,15 @@ def _compare_again(
 
 @contextmanager
 def _opened(store: Path, steps: list[PastStep], anew: bool) -> Iterator[tuple[Tree, Originals]]:
-    with closing(_folder(steps[-1].project, anew)) as tree, closing(Originals(store)) as originals:
+    with closing(_folder(store, steps[-1].project, anew)) as tree, closing(Originals(store)) as originals:
         yield tree, originals
 
 
-def _folder(project: Project, anew: bool) -> Tree:
+def _folder(store: Path, project: Project, anew: bool) -> Tree:
     """Open the folder that the steps worked in. With ``anew``, an empty one at its path may stand in."""
     for path in filter(None, (project.path, project.whereabouts)):
         with suppress(FileNotFoundError, NotADirectoryError):
-            if project.number in (None, (tree := Tree(path)).number):
+            if project.number in (None, (tree := Tree.of_store(store, path)).number):
                 return tree
             tree.close()
     try:

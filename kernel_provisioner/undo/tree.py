@@ -5,7 +5,10 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
+
+from ..system.symlinks import relative
 
 ROOT = "."
 # The prefix of undo's temporary files in the project. The files gate hides them from the guest.
@@ -161,6 +164,20 @@ class Tree:
         status = os.fstat(self._root)
         self._device, self.number = status.st_dev, status.st_ino
         self._owner = os.geteuid(), os.getegid()
+
+    @classmethod
+    def own(cls, folder: Path) -> "Tree":
+        """A folder in the state directory, which the service's client may reach only by a descriptor."""
+        with closing(os.open(folder, os.O_PATH | os.O_DIRECTORY)) as fd:
+            return cls(os.readlink(by_descriptor(fd)), fd)
+
+    @classmethod
+    def of_store(cls, store: Path, real_path: str) -> "Tree":
+        """The folder that a store's journal names. For a staged kernel's cells, it lies beside the store."""
+        layer = next((each for each in store.parents if each.parent.name == "staged"), None)
+        if layer and (inside := relative(real_path, os.path.realpath(layer / "view"))):
+            return cls.own(layer / "view" / inside)
+        return cls(real_path)
 
     def whereabouts(self) -> str:
         """The folder's path now, which differs from ``path`` once it has been renamed."""

@@ -23,7 +23,6 @@ def test_review_apply_undo_and_discard(lab, page):
     expect(panel.dialog).to_contain_text("+staged")
     panel.dialog.get_by_label("Apply made", exact=True).uncheck()
     expect(panel.dialog.get_by_label("Apply made/<b>one")).not_to_be_checked()
-    page.screenshot(path="/tmp/staged-shot.png")
     panel.answer("Apply")
     expect(summary).to_contain_text("3 staged changes")
     assert kept.read_text() == "mine\nstaged\n" and not (lab.project / "made").exists()

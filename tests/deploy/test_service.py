@@ -381,6 +381,19 @@ def test_the_commands_work_where_the_state_directory_is_out_of_sight(service, al
     assert "could not see a file beside" in command("doctor")
     command("gc")
 
+    with closing_kernel(alice, project_mode="staged") as kernel:
+        alice.cell(kernel, "!echo -n staged > result; mkdir -m 500 shut")
+        assert "+staged" in command("diff", kernel, "--only")
+        command("undo", kernel)
+        command("undo", kernel, "--redo")
+        assert (alice.project / "result").read_text() == "forty-two"
+    eventually(lambda: not audit.store.is_live(audit.log_path(alice.state, kernel)))
+    command("apply", kernel, "result")
+    command("discard", kernel)
+    assert (alice.project / "result").read_text() == "staged"
+    actions = [each["action"] for each in records(alice, kernel) if each["type"] == "policy"]
+    assert actions[-2:] == ["apply", "discard"]
+
 
 def test_the_python_api_works(service, alice):
     service.settle(ceilings='project = ["~/work"]')

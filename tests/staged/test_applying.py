@@ -225,3 +225,30 @@ def test_an_apply_that_stops_halfway_can_go_on_or_be_undone(new_gate, project, m
         then()
         assert snapshot(project) == (start if then == gate.undo else snapshot(gate.inside))
     assert staging.waiting(gate.state) == []
+
+
+def test_a_kernel_that_stops_staging_hides_neither_kind_of_change(new_gate, project):
+    gate = new_gate()
+    gate.shell("echo 1 > staged")
+    gate.stop()
+    gate = new_gate(project_mode="rw")
+    gate.cell(2)
+    gate.shell("echo 2 > direct")
+    assert "no longer stages" in gate.notes()[0]
+    assert list(gate.diff()) == ["direct", "staged"]
+    gate.undo(2)
+    gate.apply()
+    assert os.listdir(project) == ["staged"]
+
+
+def test_closed_files_and_folders(new_gate, project):
+    plant(project, FILES | {"shut/x": "x\n"})
+    (project / "shut").chmod(0o555)
+    start, gate = snapshot(project), new_gate()
+    gate.shell("echo 1 >> shut/x; echo 1 >> a.txt; chmod 0 a.txt; mkdir n; echo 1 > n/y; chmod 500 n")
+    assert gate.patch().count("+1\n") == 3
+    staging.apply(gate.state, gate.name, version=staging.reviewed(gate.layer)[1], warn=pytest.fail)
+    assert [(project / name).stat().st_mode & 0o777 for name in ("a.txt", "n", "shut")] == [0, 0o500, 0o555]
+    assert gate.undo().complete and snapshot(project) == start
+    gate.discard()
+    assert os.listdir(gate.layer.view / "project/files") == []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -10,7 +11,7 @@ from kernel_provisioner import Sandbox, SandboxError, audit
 from kernel_provisioner.policy import resolve
 from kernel_provisioner.supervisor import cleanup
 from tests.gates.files.gate import plant, snapshot
-from tests.kernels import command
+from tests.kernels import ROOT, command
 
 COMMIT = "git add -A && git -c user.name=Ada -c user.email=ada@example.org commit -qm"
 
@@ -60,7 +61,7 @@ def test_changes_wait_through_a_restart_and_the_kernels_end(sandbox_home, projec
     assert (listed["changes"], listed["running"]) == (4, False)
     done = command("apply", box.id[:8], results)
     assert "Applied 3 changes" in done.stdout and sorted(os.listdir(results)) == ["new", "two"]
-    assert box.undo(second.cell).complete and snapshot(results) == before[1]
+    assert box.undo(second.cell + 1).complete and snapshot(results) == before[1]
     assert command("discard", box.id).stdout == "Discarded 4 changes.\n"
     assert box.diff() == [] and (project / "b.txt").read_text() == "b\n"
 
@@ -86,3 +87,9 @@ def test_a_project_may_ask_for_staging_and_cannot_get_round_it(project, tmp_path
     with pytest.raises(SandboxError, match="project_mode"):
         policy("rw", project_mode="staged")
     assert policy("ro", project_mode="staged", mounts=["/srv/out:rw"]).mounts == ("/srv/out",)
+
+
+def test_the_manuals_example(sandbox_home, project, monkeypatch):
+    monkeypatch.chdir(project)
+    exec(re.search(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/staging.md").read_text())[1], {})
+    assert os.listdir(project) == ["model.py"]

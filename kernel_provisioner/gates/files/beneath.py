@@ -122,9 +122,10 @@ def find_name(share: Share, fd: int, guess: str | None) -> str | None:
 
     def candidates() -> Iterator[str | None]:
         yield guess
-        yield (named := relative(os.readlink(f"/proc/self/fd/{fd}"), share.path))
+        top = share.staged.files.whereabouts() if share.staged else share.path
+        yield (named := relative(os.readlink(f"/proc/self/fd/{fd}"), top))
         if named is not None:  # It was opened by a name in the share, which is gone.
-            entries = islice(walk(share.root, ""), _MAX_SEARCHED)
+            entries = islice(walk(share.staged.view.top if share.staged else share.fd, ""), _MAX_SEARCHED)
             yield from (path for path, entry in entries if entry.inode() == status.st_ino)
 
     for path in filter(None, candidates()):

@@ -38,6 +38,12 @@ def open_shares(claim: ClaimFiles, note: Callable[[str], None], trial: Layer | N
         layer = trial or Layer(Path(claim.state), claim.id)
         for name, root in provide(layer, claim).items():
             shares[name].staged = Staged.open(layer, root, shares[name].fd)
+    elif (layer := Layer(Path(claim.state), claim.id)).exists():
+        layer.mark_mixed()
+        note(
+            "This kernel no longer stages its changes, and does not see those that it staged earlier. "
+            f"`jupyter sandbox apply {claim.id}` puts them into the project."
+        )
     projects = sorted((each for each in shares.values() if each.is_project), key=lambda each: -len(each.path))
     caches = {each.mirrors for each in claim.shares.values()}
     rules: dict[Share, Rules] = {}

@@ -172,9 +172,7 @@ class Server:
         self.write_held()
         self._appends.cell_boundary()
         self._taking.end_cell()
-        with suppress(OSError):  # The guest's next request fails with the same error.
-            self._following.catch_up()
-        self._notify()
+        self.catch_up()
 
     def open_files(self) -> OpenFiles:
         doubted = False
@@ -188,6 +186,8 @@ class Server:
 
     def catch_up(self) -> None:
         """Pass on the changes that the host has made."""
+        with suppress(OSError):  # The guest's next request fails with the same error.
+            self._following.catch_up()
         self.watch.catch_up()
         self._notify()
 

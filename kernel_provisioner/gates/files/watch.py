@@ -89,7 +89,9 @@ class Watch:
                     self._tree.outdate(folder)
                 if not what & _CREATE and (node := folder.children.get(name)):
                     self._tree.outdate(node)
-                    if what & _REPLACED and not self._is_in_place(node):
+                    # An edit beneath a staged file's copy may release that copy.
+                    is_beneath = watch != self._watches[folder][0] and node.kind != stat.S_IFDIR
+                    if (what & _REPLACED or is_beneath) and not self._is_in_place(node):
                         self._drop_tree(node)
 
     def outdate_names(self) -> None:
