@@ -136,8 +136,11 @@ class Foreground:
         if self._terminal and self._terminal.filter.wanted_clipboard:
             notes.append("The command tried to use the clipboard, which a sandbox cannot.")
         events = self._result.events if self._result and os.isatty(2) else ()
-        if any(each.get("area") == "project" and each.get("verdict") == "allowed" for each in events):
-            id = self._box.id[:8]
+        id = self._box.id[:8]
+        made = self._result.events if self._result else ()
+        if any(each.get("staged") and each["verdict"] == "allowed" for each in made):
+            notes.append(f"Its changes are staged. To keep them: jupyter sandbox apply {id}")
+        elif any(each.get("area") == "project" and each.get("verdict") == "allowed" for each in events):
             notes.append(f"`jupyter sandbox diff {id}` shows what it changed in the project.")
         return notes
 

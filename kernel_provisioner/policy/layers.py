@@ -84,6 +84,11 @@ def resolve(
     notes = draft.clamp(ceilings, Origin("ceiling", str(admin_file)))
     if was_staged and draft.values["project_mode"] != "staged":
         notes += draft.close_mounts()
+    if draft.values["project_mode"] == "staged" and draft.origins["project_mode"].layer == "project":
+        notes += (
+            f"{draft.origins['project_mode'].file} has changes staged, so they reach the project only when "
+            "you apply them: in the Sandbox panel, or with `jupyter sandbox apply`.",
+        )
     if draft.values["project_mode"] != "none":
         bounds.check_project(ceilings, root)
     policy = Policy(**{each.name: draft.values[each.name] for each in fields(Policy)})

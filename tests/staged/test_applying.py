@@ -72,6 +72,17 @@ def test_an_open_file_never_leads_to_the_project(new_gate, project):
         assert stamps(project) == before
 
 
+def test_an_open_file_is_still_written_under_its_other_name(new_gate, project):
+    plant(project, FILES)
+    os.link(project / "a.txt", project / "d/twin")
+    gate = new_gate()
+    with open(gate.inside / "a.txt", "ab", buffering=0) as file:
+        os.unlink(gate.inside / "a.txt")
+        file.write(b"1\n")
+    gate.apply()
+    assert (project / "d/twin").read_text() == "a\n1\n"
+
+
 def test_part_is_applied_and_undone_and_conflicts_stop_everything(new_gate, project):
     plant(project, FILES)
     start, gate = snapshot(project), new_gate()

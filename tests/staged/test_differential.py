@@ -21,6 +21,12 @@ class StagedTrial(Trial):
     def check_contents(self):
         same_pictures("the project", picture(self.folder), self.starts[min(self.starts)])
 
+    def _compare(self, step, found, expected):
+        """docs/staging.md says that a folder may count one link."""
+        if step[0].endswith("stat") and isinstance(found, list) and (found[0][0], found[1]) == ("d", 1):
+            found[1] = expected[1]
+        super()._compare(step, found, expected)
+
 
 def without_times(found):
     return {path: entry[:2] + entry[3:] for path, entry in found.items()}

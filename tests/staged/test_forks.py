@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from kernel_provisioner import SandboxError, staged
+from kernel_provisioner.system.paths import remove_tree
 from kernel_provisioner.undo import Conflict
 from kernel_provisioner.undo import positions as positions_of
 from tests.gates.files.gate import plant, snapshot
@@ -80,7 +81,8 @@ def test_a_copy_of_the_view_shows_the_same_and_never_overwrites_in_silence(new_g
     assert snapshot(grandchild.inside) == then
 
     parent.stop()
-    subprocess.run(f"rm -rf {parent.layer.view}; cp -a {saved} {parent.layer.view}", shell=True, check=True)
+    remove_tree(parent.layer.view)
+    subprocess.run(["cp", "-a", saved, parent.layer.view], check=True)
     rewound = new_gate("parent")
     assert (rewound.inside / "a.txt").read_text() == "a\none\n"
     with pytest.raises(Conflict, match=r"a\.txt"):
