@@ -120,6 +120,10 @@ class Kernel:
             found = parent == msg_id and until(message)
         return mine
 
+    def published_so_far(self):
+        """All that has been read from iopub, by request."""
+        return [message for messages in self._published.values() for message in messages]
+
     def result(self, msg_id):
         return Result(self.reply(msg_id), self.published(msg_id))
 
