@@ -213,7 +213,7 @@ class Agent:
         processes.stop_cell(self._kernel.pid, self._pids_before_cell | {os.getpid(), self._kernel.pid})
 
     def _on_inspect(self, request: Message) -> Message:
-        return checkpoints.inspect(self._in_snapshot) | {"connections": network.connections()}
+        return checkpoints.inspect(self._in_snapshot, self._shared) | {"connections": network.connections()}
 
     def _on_list_deleted(self, request: Message) -> Message:
         return {"paths": checkpoints.deleted_files()}

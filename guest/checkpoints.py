@@ -12,6 +12,7 @@ from . import processes
 from .machine import Message
 
 _MAX_PATHS, _MAX_PATH = 1500, 300  # protocol/agent.py bounds the message that holds them.
+_MAX_OPENED = 100
 _STOPPING = 5.0  # Seconds for all threads to come to a stop.
 _MAPPING = re.compile(rb"([ps]) [0-9a-f]+ [0-9a-f]+:[0-9a-f]+ [0-9]+ +(/.*)")
 _DELETED = " (deleted)"
@@ -30,7 +31,17 @@ def _mappings() -> set[tuple[bytes, bytes]]:
     return found
 
 
-def inspect(in_snapshot: set[str]) -> Message:
+def _opened(shares: list[str]) -> list[str]:
+    paths = set()
+    for pid in _others():
+        paths |= processes.open_files(pid)
+        with suppress(OSError):
+            paths.add(os.readlink(f"/proc/{pid}/cwd"))
+    folders = tuple(share + "/" for share in shares)
+    return sorted(path for path in paths if path.startswith(folders) and len(path) <= _MAX_PATH)[:_MAX_OPENED]
+
+
+def inspect(in_snapshot: set[str], shares: list[str]) -> Message:
     """``in_snapshot`` are the files whose changes the host watches for anyway."""
     mappings = [(kind, os.fsdecode(path)) for kind, path in _mappings()]
     mappings = [(kind, path) for kind, path in mappings if not path.startswith(_IN_MEMORY)]
@@ -40,7 +51,8 @@ def inspect(in_snapshot: set[str]) -> Message:
         raise RuntimeError(f"its processes have {len(mapped):,} files mapped, which is too many")
     with open("/proc/meminfo") as file:
         sizes = {name: int(rest.split()[0]) << 10 for name, _, rest in (line.partition(":") for line in file)}
-    return {"memory": sizes["AnonPages"] + sizes["Shmem"], "mapped": mapped, "shared": shared}
+    memory = sizes["AnonPages"] + sizes["Shmem"]
+    return {"memory": memory, "mapped": mapped, "shared": shared, "opened": _opened(shares)}
 
 
 def deleted_files() -> list[str]:

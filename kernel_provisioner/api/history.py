@@ -7,7 +7,6 @@ from pathlib import Path
 
 from .. import undo
 from ..audit import Filter, LogReader, Record, log_path
-from ..audit.store import is_live
 from ..control import staging
 from ..control.changes import changes_of, diff_text, patch_of, take_back
 from ..errors import SandboxError
@@ -93,9 +92,6 @@ class History:
         if self._is_deleted():
             return None
         return str(next(self._log().backwards(where=Filter(("sandbox",))), {}).get("detail", "It was lost."))
-
-    def has_warden(self) -> bool:
-        return is_live(log_path(self._state, self._id))
 
     def ending(self) -> CellError:
         """Why a sandbox that no longer answers has ended."""

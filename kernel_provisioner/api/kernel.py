@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..client.state import state_home
 from ..control import sandboxes
-from ..errors import SandboxError
+from ..errors import Code, SandboxError
 from ..storage.records import Record
 from ..system.paths import checked_name
 from .asking import OnAsk
@@ -63,9 +63,13 @@ class Kernel:
 
     async def restart_if_lost(self) -> None:
         """The clocks run on, as after a model's restart."""
-        await self._reach()  # A paused sandbox has no warden either.
-        if not await asyncio.to_thread(self.history.has_warden):
-            await self.restart(keep_clocks=True)
+        try:
+            if await self.control(lambda sandbox: sandbox.status.state) != "ended":
+                return
+        except SandboxError as error:
+            if error.code is not Code.NOT_FOUND:
+                raise
+        await self.restart(keep_clocks=True)
 
     async def control(self, act: Callable[[sandboxes.RunningSandbox], T]) -> T:
         self.check_open()

@@ -31,6 +31,7 @@ class Manifest(Struct):
     snapshot: str  # The name of the snapshot that it descends from, which covers the runtime and the image.
     shares: list[bytes]  # Where the guest has the shares, in their order.
     tables: bytes  # ``GateTables``, as JSON.
+    opened: list[bytes] = []  # The project's files that the guest has open. A restore needs them.
 
     def blobs(self) -> Iterator[Blob]:
         yield from self.image.values()

@@ -30,9 +30,8 @@ class Entry(Struct, array_like=True, frozen=True):
     mtime: int
     stamp: stamps.Stamp = None  # A file that still has this stamp is unchanged. None proves nothing.
     blob: Blob | None = None
-    target: bytes | None = (
-        None  # Of a symbolic link. For a file, the earlier entry that it is a hard link to.
-    )
+    target: bytes | None = None  # Of a symbolic link.
+    same_as: bytes | None = None  # The earlier entry that this is a hard link to.
 
 
 def _stamp(status: os.stat_result) -> stamps.Stamp:
@@ -73,8 +72,6 @@ def capture(root: Path, packs: PackWriter, earlier: list[Entry], mapped: Collect
             return Entry(path, mode, mtime, target=os.readlink(name, dir_fd=folder))
         if not stat.S_ISREG(mode):
             return Entry(path, mode, mtime)
-        if status.st_nlink > 1 and status.st_ino in first_names:
-            return Entry(path, mode, mtime, target=first_names[status.st_ino])
         is_recent = time.time_ns() - status.st_ctime_ns <= stamps.tick_of(status.st_ctime_ns)
         stamp = None if is_recent or status.st_ino in mapped else _stamp(status)
         if (blob := known.get(stamp) if stamp else None) is None:
@@ -82,8 +79,15 @@ def capture(root: Path, packs: PackWriter, earlier: list[Entry], mapped: Collect
                 os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb"
             ) as file:
                 blob = packs.add(file.fileno())
-        first_names[status.st_ino] = path
         return Entry(path, mode, mtime, stamp, blob)
+
+    def named(folder: int, name: bytes, path: bytes, status: os.stat_result) -> Entry:
+        if stat.S_ISDIR(status.st_mode) or status.st_nlink == 1:
+            return entry(folder, name, path, status)
+        if first := first_names.get(status.st_ino):
+            return Entry(path, status.st_mode, status.st_mtime_ns, same_as=first)
+        found, first_names[status.st_ino] = entry(folder, name, path, status), path
+        return found
 
     entries = [entry(None, os.fsencode(root), b"", root.lstat())]
     if stat.S_ISDIR(entries[0].mode):
@@ -91,7 +95,7 @@ def capture(root: Path, packs: PackWriter, earlier: list[Entry], mapped: Collect
         try:
             for found in _walk(top, b"", 1):
                 with suppress(FileNotFoundError):
-                    entries.append(entry(*found))
+                    entries.append(named(*found))
                 if len(entries) > MAX_ENTRIES:
                     raise SandboxError(f"it has over {MAX_ENTRIES:,} files in one folder of scratch space")
         finally:
@@ -140,8 +144,8 @@ def put_back(root: Path, entries: list[Entry], packs: PackReader) -> None:
 
 
 def _is_as_saved(root: Path, entry: Entry, now: os.stat_result) -> bool:
-    if stat.S_ISREG(entry.mode) and entry.target is not None:
-        return now.st_ino == os.lstat(_place(root, entry.target)).st_ino
+    if entry.same_as:
+        return now.st_ino == os.lstat(_place(root, entry.same_as)).st_ino
     return entry.stamp == _stamp(now)
 
 
@@ -158,15 +162,15 @@ def _make(root: Path, entry: Entry, packs: PackReader) -> None:
     place = _place(root, entry.path)
     if stat.S_ISDIR(entry.mode):
         return os.mkdir(place, 0o700)
+    if entry.same_as:
+        return os.link(_place(root, entry.same_as), place, follow_symlinks=False)
     if entry.blob:
         with open(os.open(place, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
             packs.write(entry.blob, file.fileno())
-    elif entry.target is None:
-        os.mknod(place, entry.mode)
-    elif stat.S_ISLNK(entry.mode):
+    elif entry.target:
         os.symlink(entry.target, place)
     else:
-        return os.link(_place(root, entry.target), place, follow_symlinks=False)
+        os.mknod(place, entry.mode)
     _set_attributes(place, entry)
 
 

@@ -139,6 +139,7 @@ class Inspected(Done, frozen=True):
     memory: _Count
     mapped: list[str]  # The mapped files, other than those of the snapshot.
     shared: list[str]  # The files in shared mappings.
+    opened: list[str]  # Some of the shared files and folders that processes have open.
     connections: _Count
 
 

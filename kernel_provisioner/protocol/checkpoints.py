@@ -50,6 +50,7 @@ class SaveGuest(Request[Done], frozen=True):
     """To the exec monitor: have the runtime write the guest into this folder, and leave it running."""
 
     folder: str
+    fds: list[int]  # For the reply, so that no job can get the reply that was meant for a killed one.
 
 
 class BeginSave(Request[Done], frozen=True):
@@ -58,6 +59,7 @@ class BeginSave(Request[Done], frozen=True):
     memory: int  # The guest's estimate of its own size.
     mapped: list[str]  # The files that it has mapped, by its own paths.
     shared: list[str]  # Those in shared mappings.
+    opened: list[str]  # The files and working folders that its processes have open.
     spared: str | None = None  # A checkpoint that must not be dropped to make room.
 
 

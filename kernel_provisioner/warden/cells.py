@@ -92,7 +92,7 @@ class Cells:
         if (ending := context.lifecycle.ending) and (
             request.stop or (request.cell and ending.reason == "lost")
         ):
-            request.stop = ending.stop
+            request.stop = context.checkpoints.with_offer(ending).stop
         context.gate.apply_failure(request)
         if (began := self._began.pop(request, None)) is not None and (request.executes or request.stop):
             status = request.reply.content.get("status") if request.reply else None

@@ -129,9 +129,12 @@ class _Job:
         with source.reading() as index, closing(PackReader(source.packs)) as packs:
             manifest = source.manifest(index.find(request.origin.checkpoint))
             _check_shares(manifest, layout)
+            is_own = request.origin.kernel == self._at.claim.id
+            for place in (each for each in manifest.opened if is_own and not os.path.lexists(each)):
+                raise SandboxError(f"It had {os.fsdecode(place)!r} open, which is gone. Put that back first.")
             for name, path in layout.saved.items():
                 trees.put_back(Path(path), manifest.trees[name], packs)
-            if (layer := self._at.layer) and request.origin.kernel != layer.id:
+            if (layer := self._at.layer) and not is_own:
                 self._seed(request.origin.kernel, manifest, layout, packs)
             elif layer and request.project:
                 with layer.locked():

@@ -72,7 +72,8 @@ class Save:
         self._at, self._store = situation, store
         self._machine, self._layout = situation.machine, situation.layout
         self._limit = situation.claim.policy.checkpoint_max_size
-        self._id, self._draft = secrets.token_hex(4), store.folder / "draft"
+        self._id = secrets.token_hex(4)
+        self._draft = store.folder / "draft" / self._id  # The runtime may still be writing for a killed job.
         self._is_finished = False
 
     def close(self) -> None:
@@ -107,7 +108,7 @@ class Save:
         store, base = self._store, None
         if self._limit and request.memory > self._limit:
             raise self._too_large()
-        remove_tree(self._draft)
+        remove_tree(self._draft.parent)
         with store.changing() as index:
             self._spared = {request.spared}
             if not store.thin(index, None, {request.spared, index.latest}, request.memory):
@@ -122,7 +123,16 @@ class Save:
         self._earlier = base.image if base else {}
         self._trees = base.trees if base else {}
         self._mapped = set(self._inodes(request.shared))
+        self._opened = [] if self._at.layer else list(self._shared_files(request.opened + request.mapped))
         self._capture(folders_only=True)
+
+    def _shared_files(self, paths: list[str]) -> Iterator[bytes]:
+        """Those of the guest's ``paths`` that are files of the project or a mount, by the host's paths."""
+        for share in (each for each in self._layout.shares if each.area != "scratch"):
+            for path in filter(None, (relative(each, share.target) for each in paths)):
+                place = f"{share.path}/{path}"
+                if "\0" not in place and os.path.realpath(place) == place and os.path.lexists(place):
+                    yield os.fsencode(place)
 
     def _host_paths(self, paths: list[str], persisted: bool) -> Iterator[str]:
         """Where the guest's ``paths`` are in scratch space, or else in the stores of ``persist``."""
@@ -173,6 +183,8 @@ class Save:
             saving = pool.submit(self._machine.save, self._draft)
             self._capture()
             stream = saving.result()
+        if not any(self._draft.iterdir()):
+            raise SandboxError(f"{self._store.folder} was mounted after the kernel started. Restart it.")
         return messages.Frozen([stream.detach()] if stream else [])
 
     def _pack(self, path: Path) -> Blob:
@@ -194,6 +206,7 @@ class Save:
             self._at.snapshot.folder.parent.name,
             targets(self._layout),
             msgspec.json.encode(request.tables),
+            self._opened,
         )
         about = request.cell, request.label, self._packs.added, time.time(), request.automatic, request.record
         checkpoint = messages.Checkpoint(self._id, *about)

@@ -194,7 +194,9 @@ class Checkpoints:
         if not self._pace.allows(held.memory):
             raise SandboxError(f"Saving {show_size(held.memory >> 20 << 20)} would keep a cell waiting.")
         with self.saving.job() as job:
-            await job.ask(messages.BeginSave(held.memory, held.mapped, held.shared), JOB_PATIENCE)
+            await job.ask(
+                messages.BeginSave(held.memory, held.mapped, held.shared, held.opened), JOB_PATIENCE
+            )
             if seen != gate.requests or not gate.is_quiet:
                 raise _Overtaken
             async with self._holding():
@@ -258,7 +260,9 @@ class Checkpoints:
         calls = self._context.ports.calls.count  # The API opens these streams again by itself.
         held = await self._sandbox.agent.ask(agent.Inspect(), self._sandbox.patience)
         with self.saving.job() as job:
-            await job.ask(messages.BeginSave(held.memory, held.mapped, held.shared, spared), JOB_PATIENCE)
+            await job.ask(
+                messages.BeginSave(held.memory, held.mapped, held.shared, held.opened, spared), JOB_PATIENCE
+            )
             try:
                 tables, _ = await self.saving.save(job, cut=True)
             finally:

@@ -161,6 +161,6 @@ class Saving:
             with ignoring(_log, "read the runtime's output", SandboxError):
                 said += sandbox.worker.call(Diagnose()).lines
             raise SandboxError(
-                f"{sandbox.prepared.title} could not restore it, perhaps because a file that it had open has "
-                f"gone or is now hidden. {' '.join(said)[:600]}"
+                "It could not be restored, perhaps because a file that it had open has gone or is now "
+                f"hidden. {' '.join(said)[:600]}"
             ) from error

@@ -15,6 +15,7 @@ import trustme
 from kernel_provisioner import Sandbox, SandboxError
 from kernel_provisioner.checkpoints import store_folder
 from kernel_provisioner.control import checkpoints, sandboxes
+from tests.environments import make_environment, rewrite
 from tests.gates.network.servers import Server, Site, echo
 from tests.kernels import command, eventually
 
@@ -150,28 +151,43 @@ stream = connect()
         each.close()
 
 
-def test_what_does_not_fit_is_refused_and_earlier_checkpoints_stay(sandbox_home):
+@pytest.fixture
+def own_disk(sandbox_home):
+    (folder := sandbox_home / "checkpoints").mkdir(mode=0o700, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2g,mode=700", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_what_does_not_fit_is_refused_and_earlier_checkpoints_stay(own_disk):
     with Sandbox(checkpoint_max_size="150MiB", **LIGHT) as box:
-        folder = store_folder(sandbox_home, box.id)
-        folder.mkdir(mode=0o700, parents=True)
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2g,mode=700", "tmpfs", folder], check=True)
-        try:
-            value(box, "import os; x = 1")
-            point = box.checkpoint()
-            value(box, "x = 2; open('/tmp/large', 'wb').write(os.urandom(120 << 20))")
-            with pytest.raises(SandboxError, match=r"checkpoint_max_size \(150MiB\)"):
-                box.checkpoint()
-            with pytest.raises(SandboxError, match="could not be taken back"):
-                box.rewind(point)
-            value(box, "os.remove('/tmp/large')")
-            subprocess.run(["mount", "-o", "remount,size=400m", folder], check=True)
-            with pytest.raises(SandboxError, match="too full"):
-                box.checkpoint()
-            assert box.checkpoints() == [point] and value(box, "x") == 2
-            assert "could not be taken back" in box.rewind(point, force=True).warnings[0]
-            assert value(box, "x") == 1
-        finally:
-            subprocess.run(["umount", "--lazy", folder], check=True)
+        value(box, "import os; x = 1")
+        point = box.checkpoint()
+        value(box, "x = 2; open('/tmp/large', 'wb').write(os.urandom(120 << 20))")
+        with pytest.raises(SandboxError, match=r"checkpoint_max_size \(150MiB\)"):
+            box.checkpoint()
+        with pytest.raises(SandboxError, match="could not be taken back"):
+            box.rewind(point)
+        value(box, "os.remove('/tmp/large')")
+        subprocess.run(["mount", "-o", "remount,size=400m", own_disk], check=True)
+        with pytest.raises(SandboxError, match="too full"):
+            box.checkpoint()
+        assert box.checkpoints() == [point] and value(box, "x") == 2
+        assert "could not be taken back" in box.rewind(point, force=True).warnings[0]
+        assert value(box, "x") == 1
+
+
+def test_a_checkpoint_is_refused_once_a_library_that_it_has_loaded_has_changed(sandbox_home, tmp_path):
+    python, site = make_environment(tmp_path / "env")
+    (site / "data").mkdir()
+    (library := site / "data/weights.bin").write_bytes(b"old")
+    with Sandbox(python=python, **LIGHT) as box:
+        value(box, f"import mmap; file = open('{library}'); view = mmap.mmap(file.fileno(), 0, prot=1)")
+        point = box.checkpoint()
+        rewrite(library, "new")
+        with pytest.raises(SandboxError, match=f"environment has changed since it was taken: {library}"):
+            box.rewind(point)
+        assert value(box, "1 + 1") == 2
 
 
 def kill_during_save(box, state, victim):
@@ -180,7 +196,7 @@ def kill_during_save(box, state, victim):
     over = threading.Event()
 
     def watch():
-        while not over.is_set() and not any(store_folder(state, box.id).glob("draft/*")):
+        while not over.is_set() and not any(store_folder(state, box.id).glob("draft/*/*")):
             time.sleep(0.001)
         jobs = [each for each in warden.children() if each.name() == "checkpoint"]
         for process in [warden] if victim == "warden" else jobs:

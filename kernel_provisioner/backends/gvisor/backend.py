@@ -144,7 +144,7 @@ class Gvisor(Backend):
         ran = subprocess.run(command, env=_RUNSC_ENV, stdin=subprocess.DEVNULL, capture_output=True)
         if ran.returncode:
             said = ran.stderr.decode(errors="replace").partition("goroutine")[0]
-            raise SandboxError(f"runsc says: {' '.join(said.split()).rstrip(':')[:400]}")
+            raise SandboxError(f"The runtime says: {' '.join(said.split()).rstrip(':')[:400]}")
         return Done()
 
     def _restore(
@@ -202,7 +202,11 @@ class _Sandbox(OciMachine):
         return [self._saver.fileno()]
 
     def save(self, folder: Path) -> None:
-        self._saver.call(SaveGuest(str(folder)), _SAVE_PATIENCE)
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                self._saver.tell(request := SaveGuest(str(folder), [theirs.fileno()]))
+            Link[None](ours, "exec monitor").reply_to(request, _SAVE_PATIENCE)
 
     def release(self) -> None:
         self._control.send(b".")

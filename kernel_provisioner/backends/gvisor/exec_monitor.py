@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...ipc.link import Link
+from ...ipc.link import Link, LinkClosed
 from ...protocol.base import Done
 from ...protocol.checkpoints import SaveGuest
 from ...protocol.gates import ToExecMonitor
@@ -29,7 +29,8 @@ class RunscMonitor(ExecMonitor):
     def serve(self, link: Link[SaveGuest], save: Callable[[SaveGuest], Done]) -> None:
         def answer() -> None:
             for request in link.ready():
-                link.answer(request, save)
+                with socket.socket(fileno=request.fds[0]) as reply, suppress(LinkClosed):
+                    Link[None](reply, "job").answer(request, save)
 
         self._watch(link.fileno(), answer)
 
