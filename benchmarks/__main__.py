@@ -32,6 +32,7 @@ from .rows import Row, table
 
 _USUAL = (
     *(starts.start, api.api, api.command, starts.imports, starts.restart, starts.papermill, starts.shutdown),
+    *(api.connect, api.paused),
     *(files.notebook, files.scratch, files.project, files.tools, files.datasets, files.python, files.size),
     files.staged,
     *(round_trips.round_trips, cells.cells, charts.charts, network.network, cells.auditing),

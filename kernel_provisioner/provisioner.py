@@ -13,14 +13,16 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Any as AnyTrait
 from traitlets.config import LoggingConfigurable
 
+from . import records
 from .client.endpoints import PORT_NAMES, Endpoints
 from .client.launch import describe, unasked, working_folder
 from .client.lease import Lease
 from .client.stand_in import StandIn
 from .errors import SandboxError
 from .policy import SETTINGS
+from .protocol.checkpoints import Origin
 from .protocol.launch import Order
-from .storage import records
+from .storage import paused
 
 # The manager looks every 0.1 s for a kernel that it has asked to go. Waiting here lets it see that at once.
 _EXIT_PATIENCE = 0.5
@@ -55,7 +57,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         self._lease: Lease | None = None
         self._hold: records.Hold | None = None
         self._endpoints: Endpoints | None = None
-        self._launched = self._leaving = self._has_started = False
+        self._launched = self._leaving = self._has_started = self._was_killed = False
         #: It is set while the kernel has no sandbox because its last restart failed.
         self.stand_in: StandIn | None = None
 
@@ -87,10 +89,19 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 kernelspec_env=self.kernel_spec.env,
             )
             claim = msgspec.structs.replace(claim, in_server=_is_a_servers(manager))
+            if (mark := paused.read(state, claim.id)) and not (mark.has_expired or self._was_killed):
+                # Its supervisor or its warden went away while it was paused. Nobody asked for a new kernel.
+                claim = msgspec.structs.replace(claim, checkpoint=Origin(claim.id, mark.checkpoint))
             endpoints = self._bind(manager)
             self._lease = self._lease or Lease(state)
             self._hold, self._state = await asyncio.to_thread(records.Hold, state, claim.id), state
-            await self._lease.launch(order, claim, endpoints.listeners)
+            try:
+                await self._lease.launch(order, claim, endpoints.listeners)
+            except SandboxError as error:
+                if not claim.checkpoint:
+                    raise
+                advice = f"To give up the paused kernel, run `jupyter sandbox kill {claim.id}`."
+                raise SandboxError(f"{error} {advice}", code=error.code) from error
             await asyncio.to_thread(records.write, state, claim.id, self._record(folder, order, environ))
         except BaseException as error:
             # After a failed restart the lease stays, and scratch space with it, for the next try.
@@ -104,6 +115,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
             self.log.error("Kernel %s has no sandbox after its restart. %s", self.kernel_id, error)
             self.stand_in = StandIn(self._bind(manager), manager.session, str(error))
         self._launched, self._has_started, self._leaving = True, True, False
+        self._was_killed = False
         info: KernelConnectionInfo = manager.get_connection_info()
         self.connection_info = info
         return info
@@ -158,6 +170,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         if self.stand_in and signum != signal.SIGINT:
             self.stand_in.stop()
         elif self._lease and not self.stand_in:
+            self._was_killed |= signum != signal.SIGINT and await self._lease.poll() is None
             self._lease.signal(signum)
 
     async def kill(self, restart: bool = False) -> None:

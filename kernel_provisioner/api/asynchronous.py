@@ -19,6 +19,7 @@ from .arguments import Command, Size, Variables
 from .asking import OnAsk
 from .channels import Cell, Replayed
 from .checkpoints import result_of, shown, wanted
+from .forking import Plan
 from .history import Paths
 from .kernel import Kernel
 from .listing import AsyncListing, Labels, checked_labels
@@ -403,6 +404,19 @@ class AsyncSandbox(AsyncListing):
         async with kernel.turn():
             await kernel.restart_if_lost()
             return result_of(await kernel.control(lambda sandbox: checkpoints.rewind(sandbox, target, force)))
+
+    async def pause(self) -> None:
+        """Save the sandbox to disk, and free its memory and processes. The next call resumes it."""
+        await self._kernel.pause()
+
+    async def fork(self, point: Checkpoint | str | int | None = None, *, labels: Labels = None) -> Self:
+        """A new sandbox that starts as this one is now, or was at ``point``. Its project is staged."""
+        box = type(self)(on_ask=self._kernel.on_ask, labels=labels)
+        await box._kernel.start(await self._plan_fork(point, box))
+        return box
+
+    async def _plan_fork(self, point: Checkpoint | str | int | None, box: "AsyncSandbox") -> Plan:
+        return await self._kernel.plan_fork(None if point is None else wanted(point, "point"), box.labels)
 
     # Ports
 

@@ -16,12 +16,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..audit.store import is_live, log_path
+from .. import records
 from ..client.lease import Lease
-from ..control import sandboxes
+from ..control import pausing, sandboxes
 from ..errors import Code, SandboxError
-from ..storage import records
-from ..storage.records import Record
+from ..policy.bounds import check_detach
+from ..protocol.checkpoints import Origin
+from ..records import Record
+from ..storage import paused
 from ..system import locks
 from .asking import Asker, OnAsk
 from .channels import Channels
@@ -63,6 +65,15 @@ class Attachment:
     def is_up(self) -> bool:
         return bool(self.channels and self.channels.is_up)
 
+    @property
+    def is_paused(self) -> bool:
+        return paused.exists(self.state, self.id)
+
+    @property
+    def is_ready(self) -> bool:
+        """An owner's warden stays for a pause, and resumes by itself. That of a detached kernel leaves."""
+        return self.is_up and not (self.is_detached and self.is_paused)
+
     @asynccontextmanager
     async def locked(self, name: str, shared: bool = False) -> AsyncIterator[None]:
         """Hold one of the locks in the record's folder. If that folder has gone, there is none to take."""
@@ -80,10 +91,10 @@ class Attachment:
 
     # Getting a sandbox
 
-    async def start(self) -> None:
+    async def start(self, origin: Origin | None) -> None:
         await self._take_hold()
         async with self.locked("launching"):
-            await self._begin(await self._describe())
+            await self._begin(await self._describe(), checkpoint=origin)
 
     async def restart(self, keep_clocks: bool) -> None:
         if not self.is_owner and not records.read(self.state, self.id):
@@ -100,19 +111,47 @@ class Attachment:
             await self._begin(launch, restart=True, keep_clocks=keep_clocks)
 
     async def reach(self) -> bool:
-        """Connect to whatever sandbox the kernel now has. Returns False if it has none."""
+        """Connect to the kernel's present sandbox, or resume it. Returns False if it has ended."""
+        if (mark := paused.read(self.state, self.id)) and mark.has_expired:
+            await asyncio.to_thread(pausing.end, self.state, self.id, "lifetime")
         if not records.read(self.state, self.id):
             return False
         await self._take_hold()
         async with self.locked("launching"):
-            if self.is_up:
+            if self.is_ready:
                 return True
             if not (record := records.read(self.state, self.id)):
                 return False
             if self.channels and record.restarts != self.record.restarts:
                 self.notes.append(_RESTARTED)
             self.record = record
-            return is_live(log_path(self.state, self.id)) and await self._connect()
+            deadline = time.monotonic() + _ENDING
+            while True:
+                has_warden = pausing.has_warden(self.state, self.id)
+                if not (mark := paused.read(self.state, self.id)):
+                    return has_warden and await self._connect()
+                if not has_warden:
+                    await self._resume(mark)
+                    return True
+                if await self._has_staying_warden() and await self._connect():
+                    return True
+                if time.monotonic() > deadline:
+                    raise SandboxError("The sandbox is still being paused. Try again.", code=Code.TIMEOUT)
+                await asyncio.sleep(_RETRY)
+
+    async def _has_staying_warden(self) -> bool:
+        with suppress(SandboxError):
+            status = (await asyncio.to_thread(sandboxes.get, self.id, self.state)).status
+            return status.state != "ended" and not (status.detached and status.state == "paused")
+        return False
+
+    async def _resume(self, mark: paused.Mark) -> None:
+        """The caller holds the lock for launches, so that of two who race, the other only connects."""
+        launch = await self._describe()
+        if not self._lease.is_open:
+            await self._join()
+        await self._begin(launch, checkpoint=Origin(self.id, mark.checkpoint))
+        await asyncio.to_thread(self.history.skip_to_end)
 
     async def _take_hold(self) -> None:
         self._hold = await asyncio.to_thread(records.Hold, self.state, self.id)
@@ -181,9 +220,20 @@ class Attachment:
 
     async def detach(self) -> None:
         async with self.locked("launching"):
+            if self.is_paused and not pausing.has_warden(self.state, self.id):  # Its supervisor has gone.
+                check_detach(self.launch.claim.ceilings)
+                self._made_it = False
+                return self._lease.close()
             await self._lease.detach()
         with suppress(SandboxError):  # Once the warden has answered, the record of this is in the log.
-            await asyncio.to_thread(sandboxes.get, self.id, self.state)
+            sandbox = await asyncio.to_thread(sandboxes.get, self.id, self.state)
+            if self.is_paused:
+                await asyncio.to_thread(pausing.wait_until_left, sandbox)
+
+    async def pause(self) -> None:
+        if not self.is_paused:
+            sandbox = await asyncio.to_thread(sandboxes.get, self.id, self.state)
+            await asyncio.to_thread(pausing.pause, sandbox, self.state)
 
     def disconnect(self) -> None:
         """An owner's sandbox ends with this. Any other handle can ``reach`` its kernel again."""
@@ -196,7 +246,7 @@ class Attachment:
     async def close(self) -> None:
         """End the kernel for all its handles, and remove what is kept of it."""
         try:
-            if not self._lease.is_open and is_live(log_path(self.state, self.id)):
+            if not self._lease.is_open and pausing.has_warden(self.state, self.id):
                 await self._join()
             await self._end_sandbox(for_good=True)
         finally:
@@ -204,6 +254,7 @@ class Attachment:
         await asyncio.to_thread(self._remove)
 
     def _remove(self) -> None:
+        pausing.end(self.state, self.id, "shutdown")
         records.forget(self.state, self.id, even_if_held=True)
         if self.record.temporary:  # Its record may have been deleted, or never written.
             records.remove_temporary(self.state, self.record.temporary, apart_from=self.id)

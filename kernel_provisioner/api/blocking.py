@@ -332,6 +332,19 @@ class Sandbox(Listing):
         """Go back to a checkpoint, or to before a cell. A sandbox that was lost is first restarted."""
         return self._wait(self._box.rewind(to, force=force))
 
+    def pause(self) -> None:
+        """Save the sandbox to disk, and free its memory and processes. The next call resumes it."""
+        self._wait(self._box.pause())
+
+    def fork(self, point: Checkpoint | str | int | None = None, *, labels: Labels = None) -> Self:
+        """A new sandbox that starts as this one is now, or was at ``point``. Its project is staged."""
+        handle, box = (
+            type(self).__new__(type(self)),
+            AsyncSandbox(on_ask=self._box._kernel.on_ask, labels=labels),
+        )
+        handle._open(box, box._kernel.start(self._wait(self._box._plan_fork(point, box))))
+        return handle
+
     def forward(self, port: int) -> Forward:
         """Open a port that ``ports`` covers, for HTTP and WebSockets. A restart closes it."""
         return self._wait(self._box.forward(port))

@@ -12,12 +12,12 @@ def shown(point: messages.Checkpoint) -> Checkpoint:
     return Checkpoint(point.id, point.cell, point.label, point.size, point.time, point.automatic)
 
 
-def wanted(to: object) -> str | int:
+def wanted(to: object, name: str = "to") -> str | int:
     if isinstance(to, Checkpoint):
         return to.id
     if isinstance(to, str) or (isinstance(to, int) and not isinstance(to, bool) and 0 < to < 1 << 53):
         return to
-    raise SandboxError(f"`to` must be a Checkpoint, its id or label, or a cell's number, not {to!r}.")
+    raise SandboxError(f"`{name}` must be a Checkpoint, its id or label, or a cell's number, not {to!r}.")
 
 
 def result_of(rewound: Rewound) -> UndoResult:

@@ -3,17 +3,20 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from ..client.state import state_home
-from ..control import sandboxes
+from ..control import checkpoints, sandboxes
 from ..errors import Code, SandboxError
-from ..storage.records import Record
+from ..records import Record
+from ..staged import Layer
 from ..system.paths import checked_name
+from . import forking
 from .asking import OnAsk
 from .attachment import Attachment
 from .channels import Cell, Channels, Replayed
+from .forking import Plan
 from .history import History
 from .settings import Launch, new_record
 
@@ -31,7 +34,7 @@ class Kernel:
         self.labels = labels
         self.started = False
         self._settings = settings
-        self._on_ask = on_ask
+        self.on_ask = on_ask
         self._attachment: Attachment | None = None
         self.stays = False  # This handle has detached the kernel, so the end of its block leaves it running.
         self._used: Channels | None = None
@@ -104,34 +107,38 @@ class Kernel:
 
     # Sandboxes
 
-    async def start(self) -> None:
+    async def start(self, fork: Plan | None = None, detached: bool = False) -> None:
         if self._closing:
             raise SandboxError(CLOSED)
         try:
-            await self._see_through(self._start())
+            await self._see_through(self._start(fork, detached))
         except BaseException:
             await self.close()
+            if fork and self._attachment:
+                Layer(self._attachment.state, self.id).remove()
             raise
 
-    async def _start(self) -> None:
+    async def _start(self, fork: Plan | None, detached: bool) -> None:
         async with self._starting:
             if not self.started:
                 state = await asyncio.to_thread(state_home)
-                record = await asyncio.to_thread(new_record, self._settings, self.labels)
-                self._attachment = Attachment(state, self.id, record, self._on_ask, made_it=True)
-                await self._attachment.start()
+                record = (
+                    fork.record if fork else await asyncio.to_thread(new_record, self._settings, self.labels)
+                )
+                self._attachment = Attachment(state, self.id, record, self.on_ask, made_it=not detached)
+                await self._attachment.start(fork.origin if fork else None)
                 self.started = True
 
     async def connect(self, kernel_id: str) -> None:
         """Become a handle of a kernel that exists, in place of ``start``."""
         state = await asyncio.to_thread(state_home)
         self.id = checked_name(kernel_id)
-        self._attachment = attachment = Attachment(
-            state, self.id, Record("", {}), self._on_ask, made_it=False
-        )
+        self._attachment = attachment = Attachment(state, self.id, Record("", {}), self.on_ask, made_it=False)
         try:
             if not await attachment.reach():
                 raise attachment.ended()
+            if attachment.is_paused:  # Its owner's warden has stayed.
+                await asyncio.to_thread(lambda: checkpoints.resume(sandboxes.get(self.id, state)))
         except BaseException:
             attachment.disconnect()
             raise
@@ -139,7 +146,7 @@ class Kernel:
 
     async def _reach(self) -> None:
         """Another caller may have restarted or paused the kernel, or this handle may have let go of it."""
-        if not self.attachment.is_up:
+        if not self.attachment.is_ready:
             await self._see_through(self.attachment.reach())
 
     async def restart(self, keep_clocks: bool) -> None:
@@ -152,6 +159,14 @@ class Kernel:
             await self._see_through(self.attachment.detach())
         self.stays = True
 
+    async def pause(self) -> None:
+        async with self.turn(resume=False), self.attachment.locked("calls"):
+            await self._see_through(self.attachment.pause())
+
+    async def plan_fork(self, point: str | int | None, labels: dict[str, str]) -> Plan:
+        async with self.turn(resume=False), self.attachment.locked("calls", shared=True):
+            return await asyncio.to_thread(forking.plan, self.attachment.state, self.id, point, labels)
+
     async def leave_block(self) -> None:
         if not self.stays:
             await self.close()
@@ -162,7 +177,7 @@ class Kernel:
 
     @property
     def ends_with_handle(self) -> bool:
-        return self._attachment is not None and self._attachment.is_owner
+        return bool(self._attachment and self._attachment.is_owner and not self._attachment.is_paused)
 
     async def close(self, for_good: bool = True) -> None:
         self._closing = self._closing or asyncio.create_task(self._close(for_good))
@@ -184,15 +199,18 @@ class Kernel:
     # Cells
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def turn(self, resume: bool = True) -> AsyncIterator[None]:
         """Wait until the calls before this one are over, with a cancelled one stopped."""
         self.check_open()
         if self._holder is asyncio.current_task():
             raise SandboxError("A callback cannot wait for another call, which waits for the callback's own.")
-        async with self._turn:
+        async with self._turn, AsyncExitStack() as held:
             await self._after_chores()
             self.check_open()
-            await self._reach()
+            if resume:
+                if not self.attachment.is_owner:  # No other caller may pause it under this call.
+                    await held.enter_async_context(self.attachment.locked("calls", shared=True))
+                await self._reach()
             self._holder = asyncio.current_task()
             try:
                 yield

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 
+from .. import records
 from ..client.state import state_home
-from ..control import sandboxes
+from ..control import pausing, sandboxes
 from ..errors import SandboxError
 from ..protocol.launch import MAX_LABEL, MAX_LABELS
-from ..storage import records
 from .results import SandboxInfo
 
 Labels = Mapping[str, str] | None
@@ -34,7 +34,8 @@ def _listed(labels: dict[str, str]) -> _Found:
     """Only the wardens that match are asked, so that one which has stalled fails no other's listing."""
     state, silent = state_home(), list[SandboxError]()
     ids = {id for id, record in records.read_all(state).items() if labels.items() <= record.labels.items()}
-    found = {each.id: each.status for each in sandboxes.running(state, "", silent.append, among=ids)}
+    running = sandboxes.running(state, "", silent.append, among=ids)
+    found = {each.id: each.status for each in pausing.with_paused(running, state)}
     if silent:  # To leave it out would say that it has ended.
         raise silent[0]
     return [

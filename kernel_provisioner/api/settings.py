@@ -16,7 +16,7 @@ from ..policy import PolicyError, places, show_duration, values
 from ..policy.environment import is_passed_unasked
 from ..policy.layers import check_layer
 from ..protocol.launch import Claim, Order
-from ..storage.records import TEMPORARY_PREFIX, Record
+from ..records import TEMPORARY_PREFIX, Record
 
 START_IN = "start in"  # Among the settings, the folder that `jupyter sandbox run` was started in.
 _NO_GAP = 0.001  # The shortest that can be written.

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..client import service
-from ..control import sandboxes
+from ..control import pausing, sandboxes
 from ..policy import show_duration, show_isolation, show_size
 from ..protocol.control import Status
 from .text import inert
@@ -19,9 +19,9 @@ _HEADINGS = ("ID", "STATE", "ISOLATION", "MEMORY", "CPUS", "PROCESSES", "DISK", 
 @click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
 @click.option("--pool", is_flag=True, help="With --json, also list the sandboxes that wait in the pool.")
 def ps_command(as_json: bool, pool: bool) -> None:
-    """List the running kernels, with their use of each limit."""
-    found = sandboxes.running(
-        on_silent=lambda error: click.echo(f"Warning: one is left out. {error}", err=True)
+    """List the running and paused kernels, with their use of each limit."""
+    found = pausing.with_paused(
+        sandboxes.running(on_silent=lambda error: click.echo(f"Warning: one is left out. {error}", err=True))
     )
     kernels = [each for each in found if each.id]
     if as_json:
@@ -76,8 +76,8 @@ def _duration(seconds: float) -> str:
 @click.command("kill")
 @click.argument("kernel_id", metavar="ID")
 def kill_command(kernel_id: str) -> None:
-    """End one kernel's sandbox. ID is a kernel id, a unique prefix of one, or `last`."""
-    sandbox = sandboxes.find(kernel_id)
+    """End one kernel's sandbox, running or paused. ID is a kernel id, a unique prefix of one, or `last`."""
+    sandbox = pausing.find(kernel_id)
     sandbox.kill()
     click.echo(f"Ended the sandbox of {sandbox.id}.")
 

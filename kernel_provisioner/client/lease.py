@@ -100,12 +100,13 @@ class Lease:
         answer = await self._ask(command)
         if is_old and isinstance(answer, Failed) and answer.code is Code.GONE:
             self.close()
+            is_old = False
             answer = await self._ask(command)
         if isinstance(answer, Failed):
             raise SandboxError(f"Sandboxed Python cannot start. {answer.text}", code=answer.code)
         assert isinstance(answer, Started)
         self._launched = True
-        self._detached |= claim.detached and not is_old
+        self._detached = self._detached if is_old else claim.detached
         return answer
 
     async def _ask(

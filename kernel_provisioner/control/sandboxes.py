@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from ..client import service
 from ..client.state import state_home
@@ -16,12 +17,25 @@ from ..policy.hosts import HOST_LOOPBACK, parse_rule
 from ..protocol import control
 from ..protocol.base import Failed
 from ..protocol.launch import Stop
+from ..storage import paused
 from ..system import locks
 from ..system.logs import ignoring
 
 _STOP_PATIENCE = 60.0
 
 _log = logging.getLogger(__name__)
+
+
+class _Found(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def user(self) -> str | None: ...
+    @property
+    def status(self) -> control.Status: ...
+
+
+S = TypeVar("S", bound=_Found)
 
 
 @dataclass(frozen=True)
@@ -112,24 +126,45 @@ def get(kernel_id: str, state: Path | None = None, timeout: float = wardens.TIME
     raise errors[0] if errors else SandboxError("This kernel has no running sandbox.", code=Code.NOT_FOUND)
 
 
+def status_at(address: Path) -> control.Status:
+    return wardens.call(address, control.GetStatus())
+
+
 def find(wanted: str, state: Path | None = None) -> RunningSandbox:
     """By what a person typed: an id, a unique prefix of one or ``last``, perhaps after ``USER:``."""
-    user, _, wanted = wanted.rpartition(":")
+    found = candidates(wanted, state)
+    if (
+        not found
+        and wanted
+        and any(each.startswith(wanted) for each in paused.read_all(state or state_home()))
+    ):
+        text = f"That sandbox is paused. `jupyter sandbox resume {wanted}` starts it again."
+        raise SandboxError(text, code=Code.NOT_FOUND)
+    return choose(wanted, found, "running kernel")
+
+
+def candidates(wanted: str, state: Path | None = None) -> list[RunningSandbox]:
+    wanted = wanted.rpartition(":")[2]
     errors: list[SandboxError] = []
     asked = running(state, "" if wanted == "last" else wanted, errors.append) if wanted else []
     if errors:  # The silent one may be the kernel that was meant.
         raise errors[0]
+    return asked
+
+
+def choose(wanted: str, among: Iterable[S], kind: str) -> S:
+    user, _, wanted = wanted.rpartition(":")
     found = list(
-        {(each.user, each.id): each for each in asked if each.id and user in ("", each.user)}.values()
+        {(each.user, each.id): each for each in among if each.id and user in ("", each.user)}.values()
     )
     if wanted == "last":
         found = sorted(found, key=lambda each: each.status.started)[-1:]
     else:
-        found = [each for each in found if each.id.startswith(wanted)]
+        found = [each for each in found if wanted and each.id.startswith(wanted)]
         if len({each.user for each in found}) == 1:  # One user's id must not shadow another's.
             found = [each for each in found if each.id == wanted] or found
     if len(found) != 1:
-        text = f"running kernel matches {wanted!r}. `jupyter sandbox ps` lists them."
+        text = f"{kind} matches {wanted!r}. `jupyter sandbox ps` lists them."
         raise SandboxError(f"{'More than one' if found else 'No'} {text}", code=Code.NOT_FOUND)
     return found[0]
 

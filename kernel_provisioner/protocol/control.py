@@ -9,7 +9,7 @@ import msgspec
 
 from .base import Done, Request
 from .checkpoints import Checkpoint, Taken, Undone
-from .gates import AllowedHosts
+from .gates import AllowedHosts, ChangeRule
 
 MAX_MESSAGE = 16 << 10  # Under the machine's service, the caller is not trusted with the warden's memory.
 
@@ -219,6 +219,21 @@ class Resume(Request[Done], frozen=True):
     pass
 
 
+class Allowance(Done, frozen=True):
+    """What a sandbox may still do. No checkpoint holds this, so a resume or a fork cannot widen it."""
+
+    policy: dict[str, Any]  # The settings that bound a fork.
+    lifetime: float | None  # With what a person has added.
+    time_left: float | None
+    task_used: float
+    rules: list[ChangeRule]
+    growth: int
+
+
+class GetAllowance(Request[Allowance], frozen=True):
+    pass
+
+
 class LogUndo(Request[Done], frozen=True, tag="undone"):
     """Record this action in the audit log. The service takes this too, for a kernel that has ended."""
 
@@ -243,6 +258,7 @@ ToControlSocket = (
     | WatchQuestions
     | AnswerQuestion
     | LogUndo
+    | GetAllowance
     | TakeCheckpoint
     | RemoveCheckpoint
     | Rewind

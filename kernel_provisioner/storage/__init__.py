@@ -1,1 +1,1 @@
-"""A sandbox's disk space: its scratch space, the quota that limits it, and what is kept of its kernel."""
+"""A sandbox's disk space: its scratch space, the quota that limits it, and the mark of a pause."""

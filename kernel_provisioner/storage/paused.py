@@ -13,8 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import SandboxError
-from ..protocol.control import Status
-from ..protocol.gates import ChangeRule
+from ..protocol.control import Allowance, Status
 from ..system.atomic import write_file
 from ..system.paths import checked_name
 
@@ -28,10 +27,7 @@ class Mark(msgspec.Struct, frozen=True):
     checkpoint: str
     status: Status  # As it was at the pause.
     time: float  # Of the pause. It is the time of day, because a pause may outlast a reboot.
-    lifetime: float | None  # The whole limit, with what a person has added.
-    task_used: float
-    rules: list[ChangeRule]
-    growth: int
+    allowance: Allowance
 
     @property
     def age(self) -> float:
@@ -39,7 +35,8 @@ class Mark(msgspec.Struct, frozen=True):
 
     @property
     def time_left(self) -> float | None:
-        return None if self.status.time_left is None else max(0.0, self.status.time_left - self.age)
+        left = self.allowance.time_left
+        return None if left is None else max(0.0, left - self.age)
 
     @property
     def has_expired(self) -> bool:

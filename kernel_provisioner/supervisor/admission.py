@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from .. import records
 from ..backends import snapshots
 from ..protocol.launch import Order
-from ..storage import records
 from . import cleanup
 
 Reservation = Callable[[], None]  # Calling it gives the place back.

@@ -184,7 +184,7 @@ class Supervisor:
             if command.version != launch.VERSION:
                 raise SandboxError(f"Its supervisor has another version. {UPGRADED}", code=Code.PROTOCOL)
             if lease.over:
-                raise SandboxError("The sandbox has been closed.", code=Code.NOT_FOUND)
+                raise SandboxError("The sandbox has been closed.", code=Code.GONE)
             if detached:
                 check_detach(command.claim.ceilings)
         except SandboxError as error:

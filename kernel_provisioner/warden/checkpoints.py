@@ -6,7 +6,7 @@ One such operation runs at a time. While one needs the guest, clients' requests 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,8 +17,9 @@ from ..policy import remedy, show_size
 from ..protocol import agent, control
 from ..protocol import checkpoints as messages
 from ..protocol.checkpoints import Checkpoint, Origin, Undone, Unpacked
+from ..storage import paused as paused_marks
 from ..system.logs import ignoring
-from .lifecycle import Ending, Progress, State, Stopped
+from .lifecycle import PAUSED, Ending, Progress, State, Stopped
 from .pace import Pace
 from .saving import JOB_PATIENCE, Saving
 
@@ -31,7 +32,13 @@ _IDLE = 1.0  # Seconds without a request before an automatic checkpoint. Run All
 _BRIEF = 1.0  # Seconds that an operation waits for a request that is still running.
 BEFORE_REWIND = "before the rewind"  # The label of the checkpoint that takes a rewind back.
 _PAUSED = "The sandbox is paused."
-_NO_OFFER = ("shutdown", "released", "killed", "lifetime")  # The endings that lose nothing unexpectedly.
+_NO_OFFER = (
+    "shutdown",
+    "released",
+    "killed",
+    "lifetime",
+    "paused",
+)  # The endings that lose nothing unexpectedly.
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +79,13 @@ class Checkpoints:
         await self.settled()
         if self._paused and request.message.type == "kernel_info_request":
             return Stop("SandboxPaused", _PAUSED)  # The gate answers this one by itself.
+        if (
+            self._paused
+            and request.message.type == "shutdown_request"
+            and not request.message.content.get("restart")
+        ):
+            self._context.feed(Stopped(PAUSED))  # Jupyter lets go of the kernel, which stays paused.
+            return PAUSED.stop
         try:
             await self.resume()
         except SandboxError as error:
@@ -113,11 +127,12 @@ class Checkpoints:
     async def rewind(self, to: str | int, force: bool) -> control.Rewound:
         return await self._operate("The rewind did not happen.", self._rewind(to, force))
 
-    async def pause(self) -> Checkpoint:
+    async def pause(self, mark: Callable[[Checkpoint], None]) -> Checkpoint:
         async def work() -> Checkpoint:
             if not self._paused:
                 async with self._holding():
                     checkpoint = await self._save(None, automatic=True, pauses=True)
+                    mark(checkpoint)  # If this fails, the guest runs on.
                     await self._end_guest()
                     self._paused = checkpoint
                     self._record("pause", checkpoint)
@@ -302,6 +317,7 @@ class Checkpoints:
         await self.saving.restore(Origin(self._context.claim.id, unpacked.checkpoint.id), unpacked, project)
         self._context.ports.follow_guest()
         self._paused = None
+        paused_marks.remove(self._context.state, self._context.claim.id)
         with ignoring(_log, "note the restore", SandboxError):
             await self._arrive(unpacked.checkpoint)
 

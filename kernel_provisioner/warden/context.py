@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..gates.channels.gate import ChannelsGate
@@ -29,6 +30,7 @@ class Context:
     spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]  # If the task fails, the sandbox ends.
     carried: Carried
     save_carried: Callable[[], None]
+    state: Path
     started: float = field(default_factory=time.time)
     early_notes: list[str] = field(default_factory=list)  # About code that ran as the kernel started.
     detached: bool = False

@@ -47,6 +47,10 @@ class Ending:
         return cls(reason, Stop("SandboxLost", f"{cause} {LOST}"), cause, orderly)
 
 
+# The warden leaves, and the kernel lives on in its checkpoint.
+PAUSED = Ending("paused", Stop("SandboxPaused", "The sandbox is paused, and can be resumed."))
+
+
 class Progress(Enum):
     """The events that carry no data."""
 

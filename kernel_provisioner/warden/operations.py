@@ -17,6 +17,7 @@ from ..protocol.base import Done
 from ..protocol.checkpoints import Taken
 from ..protocol.gates import AllowedHosts, ChangeRule, MeasureDisk
 from ..system.logs import ignoring
+from . import allowance, detaching
 from .context import Context
 from .control_socket import TakeOver
 from .lifecycle import Ending, State, Stopped
@@ -68,6 +69,7 @@ class Operations:
                 return AllowedHosts(context.sandbox.allowed)
             case control.Extend(setting, seconds):
                 _extend(context, setting, _positive(seconds))
+                detaching.update_mark(context)
                 record("extend", limit=setting, detail=f"{setting} +{seconds:g}s")
             case control.SetTimeout(request_id, seconds):
                 check_ceiling(context.claim.ceilings, "cell_timeout", _positive(seconds))
@@ -101,7 +103,13 @@ class Operations:
             case control.Rewind(to, force):
                 return await context.checkpoints.rewind(to, force)
             case control.Pause():
-                return Taken(await context.checkpoints.pause())
+                checkpoint = await context.checkpoints.pause(
+                    partial(detaching.mark, context, await self._status())
+                )
+                detaching.leave_if_unneeded(context)
+                return Taken(checkpoint)
+            case control.GetAllowance():
+                return allowance.of(context)
             case control.Resume():
                 await context.checkpoints.resume()
             case control.LogUndo():

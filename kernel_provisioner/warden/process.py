@@ -17,8 +17,9 @@ from ..protocol import agent, gates, launch
 from ..protocol.worker import CheckSnapshot, Diagnose, DiscardSnapshot, FindObstacles, Prepare, Remove
 from ..system import linux, logs
 from ..system.paths import private_directory, remove_tree
+from . import allowance, detaching
 from . import carried as carrying
-from . import detaching
+from .clocks import SavedTask
 from .context import Context
 from .control_socket import ControlSocket
 from .lifecycle import (
@@ -262,13 +263,15 @@ class _Warden:
     def _release(self, reason: str, why: str) -> None:
         async def when_settled(context: Context) -> None:
             await context.checkpoints.settled()
-            self._feed(event)
+            order()
 
-        event = ShutdownOrdered(Ending.lost(reason, why))
+        def order() -> None:
+            self._feed(ShutdownOrdered(detaching.ending_for(self._operations.context, reason, why)))
+
         if self._context and not self._context.checkpoints.is_settled:  # A rewind is not left half done.
             self._spawn(when_settled(self._context))
         else:
-            self._feed(event)
+            order()
 
     def _on_broken(self, error: BaseException) -> None:
         if isinstance(error, GuestFault):
@@ -302,9 +305,13 @@ class _Warden:
             if other_backend or sandbox.worker.call(CheckSnapshot()).stale:
                 return self._feed(Stopped(Ending.lost("stale", "The environment has changed.")))
             self._scratch, carried = bind.scratch, carrying.Carried(bind.scratch)
-            if claim.restart:
-                carried = await carrying.load(self._state, claim.id, bind.scratch)
-            lifetime, task = carrying.inherited(claim, carried, boot_time())
+            task: SavedTask | None
+            if claim.checkpoint:
+                claim, carried, lifetime, task = await allowance.inherit(self._state, claim, bind.scratch)
+            else:
+                if claim.restart:
+                    carried = await carrying.load(self._state, claim.id, bind.scratch)
+                lifetime, task = carrying.inherited(claim, carried, boot_time())
             try:
                 if not claim.checkpoint:
                     sandbox.lay_out(claim, bind.scratch)
@@ -314,7 +321,9 @@ class _Warden:
                 recorder = Recorder(self._state, claim, self._on_unlogged)
                 warden = self._lifecycle, self._feed, self._spawn
                 save = partial(self._save_carried, claim.id, carried)
-                self._context = context = Context(claim, sandbox, recorder, lifetime, *warden, carried, save)
+                self._context = context = Context(
+                    claim, sandbox, recorder, lifetime, *warden, carried, save, self._state
+                )
                 if not claim.checkpoint:
                     recorder.start(sandbox.prepared, sandbox.boot, sandbox.weaker, sandbox.user_files)
         finally:  # Wait for the resume. If it fails, its error explains more than one from the claim.
@@ -357,6 +366,7 @@ class _Warden:
                 self._loop.remove_reader(alarm)
             await self._sandbox.destroy(ending.orderly and bool(context))
             if context:
+                detaching.at_end(context, ending)
                 self._carry_over(context, ending, closed_ports)
                 await context.gate.end(ending.stop)
             if self._context:
@@ -368,11 +378,14 @@ class _Warden:
         finally:
             self._handle(Progress.DESTROYED)
         if context:
-            detaching.leave_if_ended(context)
+            detaching.leave_if_unneeded(context)
 
     def _carry_over(self, context: Context, ending: Ending, notes: list[str]) -> None:
         lifecycle, carried = self._lifecycle, context.carried
-        saved, crashed = context.lifetime.carried(boot_time()), ending.reason not in ("shutdown", "lifetime")
+        saved, crashed = (
+            context.lifetime.carried(boot_time()),
+            ending.reason not in ("shutdown", "lifetime", "paused"),
+        )
         # A restart with `keep_clocks` does not overrule a person's stop, even if the guest crashed meanwhile.
         stopped = any(each and each.reason in ("killed", "released") for each in (ending, lifecycle.ordered))
         carried.clocks = None if stopped else (saved, context.clocks.carried())

@@ -12,6 +12,7 @@ from ..gates.channels.messages import Signer
 from ..protocol.agent import SignalKernel
 from ..protocol.launch import Bind
 from ..sanitize import Place
+from ..storage import paused
 from ..system.logs import ignoring
 from .cells import Cells
 from .clocks import Clocks, SavedTask
@@ -33,7 +34,7 @@ class Serving:
         self._cells = Cells(context, self._limits)
 
     async def open(self, bind: Bind, task: SavedTask | None) -> None:
-        context, sandbox, claim = self._context, self._context.sandbox, bind.claim
+        context, sandbox, claim = self._context, self._context.sandbox, self._context.claim
         weaker = " ".join(sandbox.cgroup.weaker.values())
         if weaker and claim.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {weaker}")
@@ -59,6 +60,7 @@ class Serving:
     def start(self) -> None:
         """Let requests through, and start the clocks."""
         context = self._context
+        paused.remove(context.state, context.claim.id)
         self._cells.opened.set()
         if context.claim.in_server:  # Its first cell may run before its page has begun to watch.
             context.questions.expect_watcher()

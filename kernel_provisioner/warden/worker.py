@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar, assert_never, cast
 
+from .. import records
 from ..backends import choice, obstacles, snapshots
 from ..backends.base import Machine, Port, Shape
 from ..backends.cgroups import Cgroup
@@ -28,7 +29,6 @@ from ..protocol import worker as messages
 from ..protocol.base import Done, R, Request
 from ..protocol.gates import AttachFiles, AttachNetwork
 from ..protocol.launch import Claim, Order
-from ..storage import records
 from ..system import linux
 from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree

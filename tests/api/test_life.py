@@ -25,7 +25,9 @@ from tests.leftovers import Footprint
 pytestmark = pytest.mark.usefixtures("sandbox_home")
 
 FOREVER = "import time; print('began', flush=True)\nwhile True: time.sleep(0.01)"
-PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("python.md", "processes.md"))
+PAGES = "".join(
+    (ROOT / "docs" / name).read_text() for name in ("python.md", "processes.md", "detached.md", "agents.md")
+)
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.S)
 
 
@@ -45,7 +47,7 @@ def test_both_classes_have_the_same_methods_and_the_manual_names_them():
     for name in filter(lambda name: callable(getattr(Sandbox, name)), names):
         ours, theirs = (str(inspect.signature(getattr(each, name))) for each in (Sandbox, AsyncSandbox))
         assert ours == theirs.replace("AsyncProcess", "Process")
-        assert f"`{name}(" in (ROOT / "docs/python.md").read_text()
+        assert f"`{name}(" in PAGES
 
 
 def test_an_exception_destroys_the_sandbox_and_its_project_but_not_its_log(sandbox_home):

@@ -20,12 +20,13 @@ from typing import Any
 
 import msgspec
 
-from ..audit.store import is_live, log_path
-from ..errors import SandboxError
-from ..system import locks
-from ..system.atomic import write_file
-from ..system.paths import checked_name, private_directory, remove_tree
-from . import paused
+from .audit.store import is_live, log_path
+from .errors import SandboxError
+from .staged import Layer
+from .storage import paused
+from .system import locks
+from .system.atomic import write_file
+from .system.paths import checked_name, private_directory, remove_tree
 
 FORMAT = 1
 TEMPORARY_PREFIX = "jupyter-sandbox-project-"
@@ -168,6 +169,7 @@ def forget(state: Path, kernel_id: str, even_if_held: bool = False) -> bool:
             with suppress(SandboxError):
                 if (record := read(state, kernel_id, _ENDED)) and record.temporary:
                     remove_temporary(state, record.temporary)
+            Layer(state, kernel_id).retire()
             remove_tree(checkpoints)
             remove_tree(folder)
     return True
