@@ -10,7 +10,6 @@ from ..client.state import state_home
 from ..control import checkpoints, sandboxes
 from ..errors import Code, SandboxError
 from ..records import Record
-from ..staged import Layer
 from ..system.paths import checked_name
 from . import forking
 from .asking import OnAsk
@@ -114,8 +113,6 @@ class Kernel:
             await self._see_through(self._start(fork, detached))
         except BaseException:
             await self.close()
-            if fork and self._attachment:
-                Layer(self._attachment.state, self.id).remove()
             raise
 
     async def _start(self, fork: Plan | None, detached: bool) -> None:

@@ -144,8 +144,9 @@ class Sandbox:
 
     def rehearse(self) -> None:
         """Run the code of a claim while in the pool: a restored guest's first touch of each page is slow."""
-        self.agent.request(agent.Rehearse())
-        self.kernel.rehearse()
+        if self.has_guest:  # A warden that waits for a checkpoint has none yet.
+            self.agent.request(agent.Rehearse())
+            self.kernel.rehearse()
 
     def lay_out(self, claim: Claim, scratch: str) -> None:
         """Put the limits in force, and find what the claim comes to among the host's files."""
