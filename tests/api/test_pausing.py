@@ -125,8 +125,8 @@ def test_a_refused_resume_loses_nothing(sandbox_home, project):
     box.detach()
     box.run("x = 1")
     box.pause()
-    (project / "jupyter-sandbox.toml").write_text('memory = "1GiB"')
-    with pytest.raises(SandboxError, match="`memory`"):
+    (project / "jupyter-sandbox.toml").write_text('project_mode = "none"')
+    with pytest.raises(SandboxError, match="another project"):
         Sandbox.connect(box.id)
     (project / "jupyter-sandbox.toml").write_text("cell_timeout = 1")
     assert box.run("x").text == "1"
