@@ -32,6 +32,7 @@ from pydantic_ai.workspaces import (
 )
 from pydantic_ai.workspaces.protocol import validate_timeout
 
+from .. import records
 from ..api import AsyncSandbox, calls
 from ..api.asking import OnAsk
 from ..api.listing import checked_labels
@@ -39,7 +40,6 @@ from ..api.processes import MAX_KEPT
 from ..api.settings import checked
 from ..client.state import state_home
 from ..errors import Code, SandboxError
-from ..storage import records
 from ..system.paths import checked_name
 from . import _commands as commands
 

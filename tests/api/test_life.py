@@ -17,7 +17,7 @@ from kernel_provisioner.api.settings import Launch
 from kernel_provisioner.control import sandboxes
 from kernel_provisioner.ipc import sockets
 from kernel_provisioner.policy import places
-from kernel_provisioner.storage.records import Record
+from kernel_provisioner.records import Record
 from tests.gates.network.servers import Server, echo
 from tests.kernels import ROOT, eventually
 from tests.leftovers import Footprint
