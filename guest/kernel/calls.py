@@ -140,6 +140,8 @@ def spawn(command: str | list[str], folder: str, id: str, max_output: int) -> di
 
 @_returns_payload
 def run(argv: list[str], layout: list[str], size: list[int]) -> dict[str, Any]:
+    # This kernel runs no other cell, so it has nothing to save when it is asked to exit.
+    _ipython().kernel.do_shutdown = lambda restart: os._exit(0)
     return foreground.run(_request()["header"]["msg_id"], argv, layout, size, _given()[0])
 
 

@@ -10,23 +10,8 @@ and can be undone. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a thr
 - Whatever the code does comes back as data. Exceptions are for what the caller asked wrongly.
 """
 
-from .asynchronous import AsyncSandbox
-from .blocking import Sandbox
-from .processes import AsyncProcess, Process, ProcessOutput
-from .results import (
-    CellError,
-    Change,
-    Checkpoint,
-    FileInfo,
-    Forward,
-    HostRequest,
-    Image,
-    Port,
-    Result,
-    SandboxInfo,
-    Transfer,
-    UndoResult,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "AsyncProcess",
@@ -47,3 +32,30 @@ __all__ = [
     "Transfer",
     "UndoResult",
 ]
+
+if TYPE_CHECKING:
+    from .asynchronous import AsyncSandbox
+    from .blocking import Sandbox
+    from .processes import AsyncProcess, Process, ProcessOutput
+    from .results import (
+        CellError,
+        Change,
+        Checkpoint,
+        FileInfo,
+        Forward,
+        HostRequest,
+        Image,
+        Port,
+        Result,
+        SandboxInfo,
+        Transfer,
+        UndoResult,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """The first name loads the whole API. `jupyter sandbox run` needs only two of its modules."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        modules = [import_module(f"{__name__}.{each}") for each in ("blocking", "processes", "results")]
+        return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -18,18 +18,16 @@ from ..policy.layers import check_layer
 from ..protocol.launch import Claim, Order
 from ..records import TEMPORARY_PREFIX, Record
 
-START_IN = "start in"  # Among the settings, the folder that `jupyter sandbox run` was started in.
 _NO_GAP = 0.001  # The shortest that can be written.
 
 
 def checked(settings: Mapping[str, Any], where: str, folder: Path | None = None) -> dict[str, Any]:
     """The settings that were given, with their paths made absolute from ``folder`` or else from here."""
     given = {name: value for name, value in settings.items() if value is not None}
-    python, start = given.pop("python", None), given.pop(START_IN, None)
+    python = given.pop("python", None)
     folder = folder or Path.cwd()
     parsed = check_layer(given, where, folder, places.home_of(os.environ))
-    paths: dict[str, Any] = {name: parsed[name] for name in ("project", "mounts", "image") if name in parsed}
-    paths |= {START_IN: start} if start else {}
+    paths = {name: parsed[name] for name in ("project", "mounts", "image") if name in parsed}
     return given | paths | ({"python": os.path.abspath(folder / python)} if python else {})
 
 
@@ -44,7 +42,7 @@ class Launch:
         environ, own = _environment(record), dict(record.settings)
         if not record.from_jupyter:
             own["project"] = record.folder
-        folder = Path(own.pop(START_IN, record.folder))
+        folder = Path(record.folder)
         # Asking for everything leaves what the project's files and the administrator hold the caller to.
         everything = {name: value for name, value in own.items() if name != "python"}
         everything |= {"cell_timeout": "off", "task_gap": _NO_GAP, "memory": "off"}

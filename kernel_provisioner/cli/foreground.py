@@ -13,13 +13,14 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-from ..api import AsyncSandbox, CellError, Result, calls
+from ..api import calls
 from ..api.channels import Cell
 from ..policy import show_duration
+from .one_cell import OneCell
 from .standard_streams import StandardStreams
 from .terminal import Terminal, in_foreground, write_all
 from .text import inert
@@ -31,6 +32,8 @@ _PRESSES, _QUICKLY = 3, 2.0  # So many presses within these seconds end the sand
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, *_ENDING)
 _LIMITS = {"CellTimeout": "cell_timeout", "TaskTimeout": "task_timeout", "SandboxExpired": "lifetime"}
+_MAX_ERROR = 2000  # Characters.
+_NOTICE = 2.0  # Seconds for the cell of a sandbox that has ended to say why.
 _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 
 
@@ -40,14 +43,20 @@ class Ended(msgspec.Struct):
     left: bool
 
 
+async def _ends_soon(cell: Cell) -> bool:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(cell.over.wait(), _NOTICE)
+    return cell.over.is_set()
+
+
 class Foreground:
-    def __init__(self, box: AsyncSandbox, argv: list[str], terminal: Terminal | None) -> None:
+    def __init__(self, box: OneCell, argv: list[str], terminal: Terminal | None) -> None:
         self._box, self._argv, self._terminal = box, argv, terminal
         self._orders: socket.socket | None = None
         self._size = terminal.size() if terminal else []
         self._presses: deque[float] = deque(maxlen=_PRESSES)
         self._given_up: int | None = None  # The signal on which the sandbox was ended.
-        self._result: Result | None = None
+        self._is_over = False
 
     async def run(self) -> int:
         self._loop = loop = asyncio.get_running_loop()
@@ -74,23 +83,26 @@ class Foreground:
         return status
 
     async def _run(self) -> tuple[int, list[str]]:
-        box, terminal = await self._box.start(), self._terminal
+        terminal = self._terminal
         variables = {
             name: os.environ[name] for name in _TERMINAL_VARIABLES if terminal and name in os.environ
         }
         code = calls.code("run", self._argv, self._streams.layout, self._size)
         cell = Cell(code, history=False, buffers=[json.dumps(variables).encode()])
-        connecting = asyncio.create_task(self._connect(cell))
-        try:
-            self._result, answer = await box._call(cell, None, {"stderr": self._note})
-            await connecting
-        finally:
-            connecting.cancel()
+        await self._box.start(cell)
+        if not await self._connect(cell) and not await _ends_soon(cell):
+            return FAILED, ["The sandbox did not take the command's streams."]
+        async for message in cell.published():
+            if message.type == "stream":
+                self._note(message.content["text"])
+        self._is_over = True
         counts = {name: await asyncio.wrap_future(each) for name, each in self._streams.outputs.items()}
-        if self._result.error:
-            return self._stopped(self._result.error)
+        reply = cell.reply.content if cell.reply else {}
+        if reply.get("status") != "ok":
+            return self._stopped(reply)
+        pages = [each["data"] for each in reply.get("payload", ()) if each["source"] == "page"]
         try:
-            ended: Ended = calls.value(answer, Ended, "")
+            ended: Ended = calls.value(pages[-1].get("text/plain", "") if pages else "", Ended, "")
         except OSError as error:
             if error.errno == errno.ENOENT:
                 return NOT_FOUND, [f"{self._argv[0]}: not found in the sandbox."]
@@ -102,22 +114,26 @@ class Foreground:
         left = ["A process that the command left running still held its output, and was ended."]
         return 128 - ended.status if ended.status < 0 else ended.status, left * ended.left
 
-    async def _connect(self, cell: Cell) -> None:
-        connections = {}
-        for name in dict.fromkeys(["orders", *self._streams.layout]):
-            if not (connection := await self._box._streams.to_cell(cell)):
-                return
-            connections[name] = connection
+    async def _connect(self, cell: Cell) -> bool:
+        names = dict.fromkeys(["orders", *self._streams.layout])
+        if len(found := await self._box.streams(cell, len(names))) < len(names):
+            return False
+        connections = dict(zip(names, found, strict=True))
         self._orders = connections.pop("orders")
         if self._terminal:
             self._terminal.make_raw()
         self._streams.start(connections)
         self._on_resize()
+        return True
 
-    def _stopped(self, error: CellError) -> tuple[int, list[str]]:
-        if not (setting := _LIMITS.get(error.name)):
-            return FAILED, [f"{error.name}: {error.value}"]
-        limit = show_duration(getattr(self._box._kernel.launch.claim.policy, setting))
+    def _stopped(self, reply: dict[str, Any]) -> tuple[int, list[str]]:
+        if not (name := reply.get("ename")):
+            return FAILED, [
+                f"The sandbox was lost. `jupyter sandbox audit show {self._box.id[:8]}` has more."
+            ]
+        if not (setting := _LIMITS.get(name)):
+            return FAILED, [f"{name}: {reply['evalue'][:_MAX_ERROR]}"]
+        limit = show_duration(getattr(self._box.claim.policy, setting))
         advice = f"`--{setting.replace('_', '-')}` changes it, within the project's file and any ceiling."
         return TIMED_OUT, [f"The command was stopped at its {setting} of {limit}. {advice}"]
 
@@ -135,12 +151,10 @@ class Foreground:
         notes = []
         if self._terminal and self._terminal.filter.wanted_clipboard:
             notes.append("The command tried to use the clipboard, which a sandbox cannot.")
-        events = self._result.events if self._result and os.isatty(2) else ()
-        id = self._box.id[:8]
-        made = self._result.events if self._result else ()
-        if any(each.get("staged") and each["verdict"] == "allowed" for each in made):
-            notes.append(f"Its changes are staged. To keep them: jupyter sandbox apply {id}")
-        elif any(each.get("area") == "project" and each.get("verdict") == "allowed" for each in events):
+        box, id = self._box, self._box.id[:8]
+        if box.claim.policy.project_mode == "staged":
+            notes.append(f"Any changes are staged. See `jupyter sandbox diff {id}`, and then `apply {id}`.")
+        elif os.isatty(2) and (box.state / "undo" / box.id).exists():
             notes.append(f"`jupyter sandbox diff {id}` shows what it changed in the project.")
         return notes
 
@@ -165,7 +179,7 @@ class Foreground:
             self._loop.call_soon_threadsafe(self._pressed, signal.SIGKILL)
 
     def _on_signal(self, number: int) -> None:
-        if not self._orders or self._result:  # There is no command to take it.
+        if not self._orders or self._is_over:  # There is no command to take it.
             return self._give_up(number)
         self._order(signal=number)
         if number in _ENDING:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .install import checked_settings, interpreter, setting_options
+from .options import checked_settings, interpreter, setting_options
 
 
 @click.command("mcp")

@@ -1,6 +1,7 @@
 """``jupyter sandbox run``: any command, in a sandbox on this folder."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -10,15 +11,14 @@ from typing import Any
 
 import click
 
-from ..api import AsyncSandbox
-from ..api.settings import START_IN
 from ..client.launch import working_folder
 from ..client.settings import resolve
 from ..errors import SandboxError
 from ..policy import places
 from ..policy.project import locate
 from .foreground import FAILED, Foreground
-from .install import checked_settings, interpreter, setting_options
+from .one_cell import OneCell
+from .options import checked_settings, interpreter, setting_options
 from .standard_streams import find_terminal, open_missing
 from .text import inert
 
@@ -39,7 +39,7 @@ def run_command(command: tuple[str, ...], python: str | None, **given: Any) -> N
     try:
         folder = working_folder(None)
         settings = _for_a_command(folder, checked_settings(given, "Cannot run"))
-        box = AsyncSandbox(python=python and interpreter(python), **settings)
+        box = OneCell(folder, settings | {"python": python and interpreter(python)})
         with find_terminal() or nullcontext() as terminal:
             status = asyncio.run(Foreground(box, list(command), terminal).run())
     except (SandboxError, OSError) as error:
@@ -47,11 +47,12 @@ def run_command(command: tuple[str, ...], python: str | None, **given: Any) -> N
         status = FAILED
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    gc.freeze()  # Python then exits sooner.
     sys.exit(status)
 
 
 def _for_a_command(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """A notebook's project and profile. The profile's limits for cells are lifted, but nobody's own."""
+    """The profile's limits for cells are lifted, but none that someone has set."""
     resolved = resolve(folder, kernelspec=given)
     policy = resolved.policy
     lifted = {
@@ -61,8 +62,9 @@ def _for_a_command(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     }
     project = locate(folder, policy.project, places.home_of(os.environ))
     if policy.project is None and not folder.is_relative_to(project):
-        project = folder  # A notebook in the home folder is moved aside. A command is refused instead.
-    return given | lifted | {"profile": policy.profile, "project": str(project), START_IN: str(folder)}
+        # A notebook in the home folder is moved aside. A command is refused instead.
+        given = given | {"project": str(folder)}
+    return given | lifted
 
 
 run_command.params += setting_options()

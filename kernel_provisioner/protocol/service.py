@@ -1,7 +1,6 @@
 """Between clients and the machine's service, and between the service's own processes."""
 
 from functools import cache
-from importlib import metadata
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -15,6 +14,8 @@ from .worker import Lines
 
 @cache
 def version() -> str:
+    from importlib import metadata  # It is slow to load, and only the service's clients need it.
+
     return f"{metadata.version('jupyter-sandbox')} (protocol {VERSION})"
 
 

@@ -184,3 +184,15 @@ def test_in_a_pipeline_the_terminal_shows_filtered_output_and_stays_as_it_is():
     script = r"cat; test -t 1 -a ! -t 0 && printf '\033[6n\033]0;title\007\033[1mend\n'"
     line = f"echo piped | {shlex.join([*RUN, 'sh', '-c', script])}"
     assert pexpect.run(shlex.join(["sh", "-c", line]), timeout=PATIENCE) == b"piped\r\n\x1b[1mend\r\n\x1b[m"
+
+
+def test_the_command_loads_neither_the_whole_api_nor_jupyter():
+    code = "import sys, kernel_provisioner.cli.run; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    slow = {
+        "kernel_provisioner.api.kernel",
+        "kernel_provisioner.undo",
+        "cryptography",
+        "jupyter_client",
+    }
+    assert "kernel_provisioner.cli.run" in loaded and not slow & loaded
