@@ -77,6 +77,11 @@ def cut(text: str, room: int) -> str:
     return f"{text[: room // 2]}\n{note}\n{text[len(text) - room // 2 :]}"
 
 
+def fitting(names: list[str]) -> int:
+    """How many of these a structured result lists."""
+    return sum(size <= MAX_TEXT // 4 for size in accumulate(len(name) + 4 for name in names))
+
+
 def _encodable(value: Any) -> Any:
     """Without lone surrogates, which a guest can print and JSON on the wire cannot carry."""
     if isinstance(value, dict):
@@ -157,7 +162,6 @@ def of_changes(changes: list[Change]) -> CallToolResult:
     diffs = cut(
         "".join(f"\n--- {each.path}\n{each.diff}" for each in changes if each.diff), MAX_TEXT * 3 // 4
     )
-    fitting = sum(size <= MAX_TEXT // 4 for size in accumulate(map(len, names)))
-    listed = [Changed(each.path, each.kind, each.moved_from) for each in changes[:fitting]]
+    listed = [Changed(each.path, each.kind, each.moved_from) for each in changes[: fitting(names)]]
     text = cut("".join(names), MAX_TEXT // 4) + diffs
     return of_text(text or "No changes.", Changes(listed, len(changes), diffs))

@@ -52,10 +52,8 @@ async def _reading(process: AsyncProcess, wait: float = 0) -> CallToolResult:
 
 
 def add_tools(server: MCPServer[Any], session: Session) -> None:
-    known: dict[str, AsyncProcess] = {}  # Each object remembers how far it has read.
-
     async def find(box: AsyncSandbox, id: str) -> AsyncProcess:
-        return known.get(id) or known.setdefault(id, await box.process(id))
+        return session.processes.get(id) or session.processes.setdefault(id, await box.process(id))
 
     @server.tool(title="Start a background process", annotations=RUNS_CODE)
     async def start_process(
@@ -66,7 +64,7 @@ def add_tools(server: MCPServer[Any], session: Session) -> None:
 
         async def work(box: AsyncSandbox) -> CallToolResult:
             process = await box.spawn(command, stdin=b"")
-            known[process.id] = process
+            session.processes[process.id] = process
             return await _reading(process, _FIRST_WAIT)
 
         return await session.change(context, work)

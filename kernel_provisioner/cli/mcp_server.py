@@ -12,8 +12,8 @@ from pydantic import Field
 
 from ..api import AsyncSandbox
 from ..errors import SandboxError
+from . import mcp_checkpoints, mcp_files, mcp_processes
 from . import mcp_content as content
-from . import mcp_files, mcp_processes
 from .mcp_session import DESTROYS, READS, RUNS_CODE, Session
 
 _INSTRUCTIONS = """\
@@ -84,6 +84,7 @@ def _server(session: Session, project: str | None) -> MCPServer[Any]:
 
     mcp_files.add_tools(server, session)
     mcp_processes.add_tools(server, session)
+    mcp_checkpoints.add_tools(server, session)
     return server
 
 

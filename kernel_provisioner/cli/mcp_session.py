@@ -9,7 +9,7 @@ from typing import Any
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, ToolAnnotations
 
-from ..api import AsyncSandbox, Change
+from ..api import AsyncProcess, AsyncSandbox, Change
 from ..api.numbering import next_cell
 from ..api.outputs import plain
 from ..errors import SandboxError
@@ -44,7 +44,8 @@ class Session:
         self._box: AsyncSandbox | None = None
         self._starting: asyncio.Task[AsyncSandbox] | None = None
         self._elicitation = Elicitation()
-        self._changing = asyncio.Lock()  # Models send calls side by side, and an edit is a read and a write.
+        self.turn = asyncio.Lock()  # Models send calls side by side, and an edit is a read and a write.
+        self.processes: dict[str, AsyncProcess] = {}  # Each object remembers how far it has read.
         self._last = _Changing()
         self._printed = ""
 
@@ -79,7 +80,7 @@ class Session:
             self._last = call
 
         async def in_turn(box: AsyncSandbox) -> CallToolResult:
-            async with self._changing:
+            async with self.turn:
                 call.first_cell = await next_cell(box)
                 try:
                     return await work(box)
@@ -90,7 +91,7 @@ class Session:
 
     async def changes(self, box: AsyncSandbox, last_call: bool) -> list[Change]:
         call = self._last
-        async with self._changing:
+        async with self.turn:
             await next_cell(box)  # A cancelled cell can still change files while it stops.
             first = call.first_cell if last_call else 1
             return await box.diff(first) if first else []

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.cli.test_mcp import PNG, call, connect
-from tests.kernels import eventually
+from kernel_provisioner.control import checkpoints, sandboxes
+from tests.cli.test_mcp import PNG, call, connect, status
+from tests.kernels import command, eventually
 
 pytestmark = pytest.mark.usefixtures("sandbox_home")
 
@@ -78,8 +79,8 @@ async def use_files(session, project, outside):
 
 async def use_processes(session, project):
     server = (await fields(session, "start_process", command="sleep 600"))["id"]
-    command = "echo one; touch up; until [ -e on ]; do sleep 0.1; done; echo two >&2; exit 3"
-    job = await fields(session, "start_process", command=command)
+    line = "echo one; touch up; until [ -e on ]; do sleep 0.1; done; echo two >&2; exit 3"
+    job = await fields(session, "start_process", command=line)
     await asyncio.to_thread(eventually, (project / "up").exists)
     more = await fields(session, "read_process", id=job["id"])
     assert (job["output"] + more["output"], more["exit_code"]) == ("one\n", None)
@@ -119,8 +120,8 @@ async def watch_progress(session, project):
         if [message for _, message in told].count("step 2\\x07") == 2:
             (project / "go").touch()
 
-    command = r"printf 'step 1\nstep 2\a\n'; until [ -e go ]; do sleep 0.1; done; exit 3"
-    result = await session.call_tool("run_shell", {"command": command}, progress_callback=on_progress)
+    line = r"printf 'step 1\nstep 2\a\n'; until [ -e go ]; do sleep 0.1; done; exit 3"
+    result = await session.call_tool("run_shell", {"command": line}, progress_callback=on_progress)
     assert told[0][0] < told[1][0]
     assert result.structured_content.items() >= {"output": "step 1\nstep 2\a", "exit_code": 3}.items()
     failed = await fields(session, "run_python", code="print('a'); 1 / 0")
@@ -139,7 +140,14 @@ def test_files_processes_a_cancelled_call_and_progress(project, sandbox_home):
             tools = (await session.list_tools()).tools
             assert all(tool.title and tool.output_schema for tool in tools)
             assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
-                *("read_file", "list_files", "show_changes", "read_process", "list_processes"),
+                *(
+                    "read_file",
+                    "list_files",
+                    "show_changes",
+                    "read_process",
+                    "list_processes",
+                    "list_checkpoints",
+                ),
             }
             assert {tool.name for tool in tools if tool.annotations.open_world_hint} == {
                 *("run_python", "run_shell", "start_process"),
@@ -150,3 +158,65 @@ def test_files_processes_a_cancelled_call_and_progress(project, sandbox_home):
             await watch_progress(session, project)
 
     asyncio.run(main())
+
+
+def test_a_rewind_gives_back_work_and_gains_the_model_nothing(project):
+    async def main():
+        async with connect("mcp", "--project", str(project), "--allow-hosts", "example.test") as session:
+            await call(session, "run_python", code="x = 1; open('a', 'w').write('one')")
+            line = "until [ -e a.go ]; do sleep 0.1; done; echo went; sleep 600"
+            job = (await fields(session, "start_process", command=line))["id"]
+            point = await fields(session, "checkpoint", label="good")
+            assert (await fields(session, "list_checkpoints"))["checkpoints"] == [point]
+
+            async def go_on():
+                await call(
+                    session, "run_python", code="x += 1; open('a', 'w').write('two'); open('a.go', 'w')"
+                )
+                for _ in range(60):
+                    if output := (await fields(session, "read_process", id=job, wait=0.2))["output"]:
+                        return output
+
+            assert await go_on() == "went\n"
+            sandboxes.find("last").revoke("example.test")
+            before = status()
+            assert (await fields(session, "rewind", to="good"))["restored"] == ["a", "a.go"]
+            assert await call(session, "run_python", code="x, open('a').read()") == ("(1, 'one')", False)
+            after = status()
+            assert not after["allow_hosts"] and after["time_left"] < before["time_left"]
+            assert after["task_left"] <= before["task_left"]
+            assert await go_on() == "went\n"
+
+            (project / "a").write_text("a person's")
+            text = await refusal(session, "rewind", to=point["id"], force=True)
+            assert "cannot force" in text and "'a': " in text and (project / "a").read_text() == "a person's"
+            assert await call(session, "run_python", code="x") == ("2", False)
+
+            theirs = checkpoints.take(sandboxes.find("last"))
+            assert "only a checkpoint that you took" in await refusal(
+                session, "remove_checkpoint", id=theirs.id
+            )
+            assert await call(session, "remove_checkpoint", id=point["id"]) == ("Removed.", False)
+            assert point["id"] not in (await call(session, "list_checkpoints"))[0]
+
+            sandboxes.find("last").kill()
+            assert (await call(session, "run_shell", command="true"))[1]
+            assert "stopped from outside" in await refusal(session, "rewind", to=theirs.id)
+
+    asyncio.run(main())
+
+
+def test_only_a_person_applies_staged_changes(project):
+    async def main():
+        async with connect("mcp", "--project", str(project), "--project-mode", "staged") as session:
+            await call(session, "write_file", path="a", text="one")
+            await call(session, "checkpoint", label="good")
+            await call(session, "write_file", path="b", text="two")
+            assert (await call(session, "show_changes", last_call=True))[0].startswith("added b\n\n")
+            assert not (await call(session, "rewind", to="good"))[1]
+            assert not (await call(session, "restart"))[1]
+            assert (await call(session, "show_changes"))[0].startswith("added a\n\n")
+
+    asyncio.run(main())
+    assert not list(project.iterdir())
+    assert command("apply", "last").returncode == 0 and (project / "a").read_text() == "one"
