@@ -87,7 +87,7 @@ test-adapters: $(ADAPTERS)/installed build/state/runtimes
 	.ci/install-packages tests
 	$(ADAPTERS)/bin/mypy --config-file tests/adapters/mypy.ini
 	$(ADAPTERS)/bin/pytest --disable-plugin-autoload -p anyio -p timeout -p xdist tests/adapters \
-		--numprocesses 3 --dist loadfile
+		--numprocesses 2 --dist loadfile
 
 .PHONY: test-microvm
 test-microvm: install

@@ -1,5 +1,7 @@
 """Inspect's self-check for a sandbox, and what it leaves out."""
 
+from importlib.metadata import entry_points
+
 import pytest
 from inspect_ai.util import (
     OutputLimitExceededError,
@@ -27,6 +29,12 @@ async def sandbox_env(sandbox_home):
     environments = await JupyterSandboxEnvironment.sample_init("self_check", None, {})
     yield environments["default"]
     await JupyterSandboxEnvironment.sample_cleanup("self_check", None, environments, False)
+
+
+def test_inspect_finds_the_type_without_an_import():
+    assert (
+        entry_points(group="inspect_ai")["kernel_provisioner"].module == JupyterSandboxEnvironment.__module__
+    )
 
 
 async def test_settings_limits_and_crashes(tmp_path):
