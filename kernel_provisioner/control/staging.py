@@ -85,18 +85,24 @@ def changes_by_cell(layer: Layer, cell: int, only: bool) -> list[undo.Change]:
 
 
 def gaps_by_cell(layer: Layer, cell: int, only: bool) -> list[str]:
-    found, status = undo.gaps(layer.cells(), cell, only), (layer.view / "format").stat()
-    if status.st_ctime_ns == status.st_mtime_ns:
-        return found
-    # The view was put back from a checkpoint, and its history began again.
-    records = LogReader(log_path(layer.state, layer.id)).backwards(where=Filter(("file",), verdict="allowed"))
-    for record in records:
-        number, time = record["cell"] or 0, datetime.fromisoformat(record["time"]).timestamp()
-        if number < cell or time < status.st_mtime:
+    return undo.gaps(layer.cells(), cell, only) + _untold(layer, cell, only)
+
+
+def _untold(layer: Layer, cell: int, only: bool) -> list[str]:
+    """A view that was put back from a checkpoint has begun its history again."""
+    (start, end), log = layer.untold(), log_path(layer.state, layer.id)
+    if start == end or not log.exists():
+        return []
+    for record in LogReader(log).backwards(where=Filter(("file",), verdict="allowed")):
+        number, time = record["cell"], datetime.fromisoformat(record["time"]).timestamp()
+        if time < start or (number and number < cell):
             break
-        if record.get("staged") and time < status.st_ctime and (number == cell or not only):
-            return [*found, f"The changes of cell {number} and earlier are not told apart since a rewind."]
-    return found
+        if number and record.get("staged") and time < end and (number == cell or not only):
+            return [
+                f"Since a rewind, what cell {number} and earlier cells staged cannot be shown or undone by "
+                "cell. `diff` from the first cell shows all that is staged, and `discard` drops it."
+            ]
+    return []
 
 
 def selected(changes: Sequence[undo.Change], paths: Sequence[str], project: str) -> list[undo.Change]:
@@ -226,7 +232,8 @@ def take_back(layer: Layer, cell: int, redo: bool, force: bool, is_apply: bool) 
         if redo or result.restored:
             earlier = _undos(layer)
             _save_undos(layer, earlier[:-1] if redo else [*earlier, "apply" if is_apply else "cells"])
-    return replace(result, restored=_as_shown(layer, result.restored), left=_as_shown(layer, result.left))
+    gaps = result.gaps + ([] if redo or is_apply else _untold(layer, cell, only=False))
+    return undo.Result(_as_shown(layer, result.restored), _as_shown(layer, result.left), gaps)
 
 
 def _undos(layer: Layer) -> list[str]:

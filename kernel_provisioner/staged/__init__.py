@@ -4,7 +4,7 @@ A *layer* is one kernel id's folder ``<state>/staged/<id>``. It has a *part* for
 writable mount. The files gate serves a part over its folder, and ``gates.files.staged`` also applies it.
 
     about.json           the format's version, the folders, and the rules that the kernel had
-    view/format          it is written anew by a discard
+    view/format          it is written anew by a discard or a rewind
     view/PART/files/     each name that the sandbox made or touched, as it is now
     view/PART/taken      the version that each of these had before; see ``part``
     mixed                it exists if the kernel has also run unstaged

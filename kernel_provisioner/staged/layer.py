@@ -98,7 +98,7 @@ class Layer:
             elif journal.exists(self.applies()) or journal.mount_stores(self.applies()):
                 self.mark_mixed()
             if not (self.view / "format").exists():
-                self.begin_history()
+                self.begin_history(is_empty=True)
             for root in about.roots:
                 self.part(root).create()
             write_file(self._about, json.dumps(msgspec.to_builtins(about)).encode())
@@ -142,7 +142,7 @@ class Layer:
 
     def discard(self) -> None:
         """Drop all that is staged. The caller holds the lock."""
-        self.begin_history()
+        self.begin_history(is_empty=True)
         for part in self.parts():
             part.discard()
         self.drop_earlier_cells()
@@ -158,8 +158,14 @@ class Layer:
         self._about.unlink(missing_ok=True)
         remove_tree(self.folder)
 
-    def begin_history(self) -> None:
-        write_file(self.view / "format", b"%d\n" % VERSION)
+    def begin_history(self, is_empty: bool = False) -> None:
+        """Begin a new store for the cells. Unless the view ``is_empty``, it has changes that this lacks."""
+        write_file(self.view / "format", b"%d%b\n" % (VERSION, b" empty" * is_empty))
+
+    def untold(self) -> tuple[float, float]:
+        """The times between which cells may have staged changes that the present store knows nothing of."""
+        status = (path := self.view / "format").stat()
+        return status.st_mtime if b"empty" in path.read_bytes() else 0, status.st_ctime
 
 
 def layers(state: Path) -> list[Layer]:

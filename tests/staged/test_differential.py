@@ -28,8 +28,9 @@ class StagedTrial(Trial):
         super()._compare(step, found, expected)
 
 
-def without_times(found):
-    return {path: entry[:2] + entry[3:] for path, entry in found.items()}
+def contents(found):
+    """An apply keeps no times, nor a hard link to a name that it leaves alone."""
+    return {path: entry[:2] for path, entry in found.items()}
 
 
 @pytest.fixture(scope="module")
@@ -57,13 +58,12 @@ def check(tmp_path_factory, sandbox_home):
             same_pictures("undo", shown(), trial.starts[first])
             assert take_back(*kernel, redo=True, warn=pytest.fail).complete
         if staging.apply(*kernel, warn=pytest.fail).restored:
-            same_pictures("the view after apply", without_times(shown()), without_times(end))
-            applied = {path: entry[:2] for path, entry in picture(folder).items()}
-            same_pictures("apply", applied, {path: entry[:2] for path, entry in end.items()})
+            same_pictures("the view after apply", contents(shown()), contents(end))
+            same_pictures("apply", contents(picture(folder)), contents(end))
             assert take_back(*kernel, first, warn=pytest.fail).complete
             trial.check_contents()
         staging.discard(*kernel, warn=pytest.fail)
-        same_pictures("discard", without_times(shown()), without_times(trial.starts[first]))
+        same_pictures("discard", shown(), picture(folder))
 
     yield check
     plain.stop()

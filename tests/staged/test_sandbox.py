@@ -78,6 +78,24 @@ def test_changes_wait_through_a_restart_and_the_kernels_end(sandbox_home, projec
     assert not (sandbox_home / "staged" / box.id).exists()
 
 
+def test_a_rewind_brings_back_what_was_staged_with_its_open_files(sandbox_home, project):
+    plant(project, {"a.txt": "a\n", "d/b.txt": "b\n"})
+    with Sandbox(project=project, project_mode="staged") as box:
+        box.run("import os; log = open('a.txt', 'a', 1); log.write('1\\n'); reader = open('d/b.txt')")
+        point = box.checkpoint()
+        box.run("log.write('2\\n'); os.rename('d', 'e')")
+        box.discard()
+        box.rewind(point)
+        assert (
+            box.run("log.write('3\\n'); reader.read(), sorted(os.listdir())").text
+            == "('b\\n', ['a.txt', 'd'])"
+        )
+        with pytest.warns(RuntimeWarning, match="Since a rewind"):
+            assert box.diff(1, only=True) == []
+        box.apply()
+    assert (project / "a.txt").read_text() == "a\n1\n3\n"
+
+
 def test_a_project_may_ask_for_staging_and_cannot_get_round_it(project, tmp_path):
     def policy(file, **settings):
         (project / "jupyter-sandbox.toml").write_text(f'project_mode = "{file}"')
