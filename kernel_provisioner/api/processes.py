@@ -72,7 +72,7 @@ class ProcessOutput(str):
         return output
 
 
-class _Unknown(SandboxError):
+class UnknownProcess(SandboxError):
     code = Code.NOT_FOUND
 
     def __init__(self, id: object) -> None:
@@ -86,7 +86,7 @@ async def _ask(streams: Streams, kind: Any, request: dict[str, Any], logged: str
     for _ in range(1 if request["op"] == "write" else _TRIES):
         async with streams.room:
             if not (connection := await streams.connect(OpenStream(_NAME, logged))):
-                raise _Unknown(request.get("id"))
+                raise UnknownProcess(request.get("id"))
             try:
                 async with (
                     buffered(connection, MAX_ANSWER) as (reader, writer),
@@ -103,14 +103,14 @@ async def _ask(streams: Streams, kind: Any, request: dict[str, Any], logged: str
         try:
             return calls.value(answer, kind, "")
         except ProcessLookupError:
-            raise _Unknown(request.get("id")) from None
+            raise UnknownProcess(request.get("id")) from None
     raise SandboxError("The stream to the sandbox was cut, so the call may or may not have taken effect.")
 
 
 async def listed(streams: Streams) -> list["AsyncProcess"]:
     try:
         return [AsyncProcess(streams, each) for each in await _ask(streams, Listing, {"op": "list"})]
-    except _Unknown:
+    except UnknownProcess:
         return []  # Nothing was ever spawned.
 
 

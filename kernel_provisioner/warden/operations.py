@@ -47,7 +47,7 @@ class Operations:
         ):
             raise SandboxError("That sandbox has ended. Restart its kernel.", code=Code.GONE)
 
-        if isinstance(request, control.Allow | control.Revoke | control.ForwardPort):
+        if isinstance(request, control.Allow | control.Revoke | control.ForwardPort | control.OpenStream):
             await context.checkpoints.resume()
 
         def record(action: str, **fields: str) -> None:

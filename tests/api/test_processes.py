@@ -155,7 +155,7 @@ def test_a_server_is_forwarded_logged_and_gone_after_a_restart(sandbox_home):
         assert caught.value.code is Code.NOT_FOUND and box.processes() == []
 
 
-def test_a_process_outlives_the_caller_that_spawned_it(sandbox_home):
+def test_a_process_outlives_the_caller_that_spawned_it_and_a_pause(sandbox_home):
     worker = (
         "import os, kernel_provisioner as k; box = k.Sandbox(); box.detach()\n"
         "process = box.spawn('echo before; read word; echo $word'); process.read(600)\n"
@@ -164,8 +164,25 @@ def test_a_process_outlives_the_caller_that_spawned_it(sandbox_home):
     id = subprocess.check_output([sys.executable, "-c", worker], text=True, timeout=PATIENCE).strip()
     with closing(Sandbox.connect(id)) as box:
         (process,) = box.processes()
+        box.pause()
         process.write("after\n")
         assert (process.wait(PATIENCE), process.read()) == (0, "before\nafter\n")
+
+
+def test_a_rewind_brings_a_process_back_and_a_call_resumes_a_paused_sandbox(box):
+    process = box.spawn("echo ready; cat")
+    until(process, "ready")
+    point = box.checkpoint()
+    process.write("taken back\n")
+    until(process, "taken back")
+    process.kill()
+    later = box.spawn("cat")
+    box.rewind(point)
+    assert process.exit_code is None and later.id not in [each.id for each in box.processes()]
+    box.pause()
+    process.write("again, and for longer\n")
+    assert until(process, "\n") == "again, and for longer\n"
+    process.kill()
 
 
 def test_many_waits_hold_up_neither_each_other_nor_a_cell(sandbox_home):
