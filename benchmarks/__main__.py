@@ -26,7 +26,7 @@ from kernel_provisioner.control import sandboxes
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.runtimes.runsc import find_runsc
 
-from . import api, cells, charts, container, files, load, network, round_trips, service, starts
+from . import api, cells, charts, checkpoints, container, files, load, network, round_trips, service, starts
 from .harness import ROOT, Bench, temporary_home
 from .rows import Row, table
 
@@ -36,6 +36,7 @@ _USUAL = (
     *(files.notebook, files.scratch, files.project, files.tools, files.datasets, files.python, files.size),
     files.staged,
     *(round_trips.round_trips, cells.cells, charts.charts, network.network, cells.auditing),
+    *(checkpoints.rewinding, checkpoints.large, checkpoints.space, checkpoints.interruption),
     *(load.memory, load.growth, load.neighbour, starts.restore, starts.microvm, container.container),
 )
 _EXTRA = (load.endurance, service.service, cells.log)

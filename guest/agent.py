@@ -219,11 +219,11 @@ class Agent:
         return {"paths": checkpoints.deleted_files()}
 
     def _on_hold_output(self, request: Message) -> None:
-        self._kernel.ask({"op": "hold"})
+        self._kernel.tell(request | {"op": "hold", "quiet": True})  # The kernel may be busy.
 
     def _on_freeze(self, request: Message) -> Message:
         """``thaw`` must follow, also if this fails."""
-        self._freezer.freeze()
+        self._freezer.freeze(request["patience"])
         cut = network.sleep(request["cut"])
         open_files.write_back_mappings(self._shared)
         self._machine.flush()
@@ -239,7 +239,10 @@ class Agent:
 
     def _on_release_output(self, request: Message) -> None:
         self._channels.hide()
-        self._kernel.ask(request | {"op": "release"})
+        if request["restored"]:
+            self._kernel.ask(request | {"op": "release"})
+        else:
+            self._kernel.tell(request | {"op": "release", "quiet": True})
 
     def _on_close(self, request: Message) -> None:
         self._claimed = False

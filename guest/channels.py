@@ -37,7 +37,7 @@ class Channels:
         return {number: f"ipc://{_EXPOSED_PORTS}/host_{PORTS[name]}" for number, name in enumerate(_NAMES, 1)}
 
     def hide(self) -> None:
-        if self._machine.ports:
+        if self._machine.ports and os.listdir(_EXPOSED_PORTS):
             linux.unmount(_EXPOSED_PORTS)
 
     def connect(self) -> None:

@@ -13,7 +13,6 @@ from .machine import Message
 
 _MAX_PATHS, _MAX_PATH = 1500, 300  # protocol/agent.py bounds the message that holds them.
 _MAX_OPENED = 100
-_STOPPING = 5.0  # Seconds for all threads to come to a stop.
 _MAPPING = re.compile(rb"([ps]) [0-9a-f]+ [0-9a-f]+:[0-9a-f]+ [0-9]+ +(/.*)")
 _DELETED = " (deleted)"
 _IN_MEMORY = ("/dev/", "/run/", "/memfd:", "/SYSV")
@@ -79,8 +78,8 @@ class Freezer:
     def __init__(self) -> None:
         self._stopped: list[int] = []
 
-    def freeze(self) -> None:
-        deadline = time.monotonic() + _STOPPING
+    def freeze(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
         while busy := [pid for pid in _others() if not _is_stopped(pid)]:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"process {busy[0]} does not come to a stop")

@@ -21,18 +21,24 @@ _REDIAL_INTERVAL = 5  # Milliseconds.
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
-    stream = connection.makefile("rw")
+    stream, received = connection.makefile("rw"), bytearray()
 
     def answer(message: dict[str, Any]) -> None:
         stream.write(json.dumps(message) + "\n")
         stream.flush()
 
     def on_request(*_: object) -> None:
-        request = json.loads(stream.readline())
-        try:
-            answer(getattr(kernel, request["op"])(request))
-        except Exception as error:
-            answer({"error": f"{type(error).__name__}: {error}"})
+        """Several requests may have come, because the agent waits for no answer to a `quiet` one."""
+        received.extend(connection.recv(1 << 16))
+        while (end := received.find(b"\n")) >= 0:
+            request = json.loads(received[:end])
+            del received[: end + 1]
+            try:
+                reply = getattr(kernel, request["op"])(request)
+            except Exception as error:
+                reply = {"error": f"{type(error).__name__}: {error}"}
+            if not request.get("quiet"):
+                answer(reply)
 
     try:
         config = json.loads(stream.readline())
@@ -139,7 +145,7 @@ class _Kernel:
         return {}
 
     def hold(self, request: dict[str, Any]) -> dict[str, Any]:
-        self._hold = checkpoints.Hold(self.app)
+        self._hold = checkpoints.Hold(self.app, request["number"])
         return {}
 
     def release(self, request: dict[str, Any]) -> dict[str, Any]:

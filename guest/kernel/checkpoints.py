@@ -24,13 +24,13 @@ class Hold:
     arrived. The first on a new connection tells it that ZeroMQ publishes there.
     """
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, number: int) -> None:
         self._released = threading.Event()
         thread = app.iopub_thread
 
         def repeat() -> None:
             while not self._released.is_set():
-                app.session.send(thread.socket, "sandbox_held", {})
+                app.session.send(thread.socket, "sandbox_held", {"number": number})
                 self._released.wait(_BEAT)
 
         thread.schedule(repeat)

@@ -66,8 +66,13 @@ class Store:
             index = read_index(self.folder)
             yield index
             self._write(index)
-            if {each.name for each in self._manifests.iterdir()} - {each.id for each in index.checkpoints}:
+            if self.has_leftovers():
                 self._sweep(index)
+
+    def has_leftovers(self) -> bool:
+        """Whether a checkpoint that was dropped, or never finished, may still take space."""
+        listed = {each.id for each in read_index(self.folder).checkpoints}
+        return any(each.name not in listed for each in self._manifests.iterdir())
 
     @contextmanager
     def _locked(self, shared: bool) -> Iterator[None]:

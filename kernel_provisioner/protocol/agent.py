@@ -158,6 +158,8 @@ class ListDeleted(Request[DeletedFiles], frozen=True):
 class HoldOutput(Request[Done], frozen=True):
     """The kernel queues its output and publishes only ``sandbox_held``, until ``ReleaseOutput``."""
 
+    number: int  # That message carries it, so that one from an earlier hold can be told apart.
+
 
 class Cut(Done, frozen=True):
     connections: _Count
@@ -167,6 +169,7 @@ class Freeze(Request[Cut], frozen=True):
     """Stop every process, and close every stream to the host but this one. ``Thaw`` must follow."""
 
     cut: bool  # Without it, this fails if a connection is open.
+    patience: float  # Seconds for all threads to come to a stop.
 
 
 class Thaw(Request[Done], frozen=True):

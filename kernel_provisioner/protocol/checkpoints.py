@@ -91,10 +91,11 @@ class Unpacked(Done, frozen=True):
 
 
 class Unpack(Request[Unpacked], frozen=True):
-    """Check a checkpoint, and write out the backend's files."""
+    """Check a checkpoint, and write out the backend's files. They last as long as the job."""
 
     kernel: str
     wanted: str | int  # As for ``Index.find``.
+    dry_run: bool = False  # Only find it, and check that it fits this sandbox.
 
 
 class Undone(Done, frozen=True):

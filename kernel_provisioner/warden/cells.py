@@ -105,7 +105,7 @@ class Cells:
         if request.cell and not any(each.cell for each in context.gate.running if each is not request):
             context.feed(Progress.CELLS_FINISHED)
         if request.shows_output:
-            context.checkpoints.cell_finished()
+            context.checkpoints.due.set()
 
     async def _flush(self) -> None:
         """Have the guest hand over what the cell left in its memory, so that it counts as this cell's."""

@@ -1,6 +1,7 @@
 """A job: the child of a worker that writes and reads a kernel's checkpoints, with the user's rights."""
 
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -71,7 +72,7 @@ class _Job:
             case messages.Arrive(id, cell):
                 if self._store.folder.exists():
                     with self._writing(), self._store.changing() as index:
-                        remove_tree(self._store.folder / "image")
+                        remove_tree(self._store.folder / "image")  # Of jobs that were killed.
                         index.arrive(id, cell)
             case messages.AbandonFork():
                 staged.Layer(self._at.state, self._at.claim.id).remove()
@@ -111,13 +112,14 @@ class _Job:
                 raise SandboxError("It was taken with another value of `project_mode`.")
             if at.layout:
                 _check_shares(manifest, at.layout)
+            if request.dry_run:
+                return messages.Unpacked(listed.checkpoint, "", manifest.gate_tables)
             places = at.trees if at.layout else {}
             for name, entries in manifest.trees.items():  # The present files go only if these are sound.
                 for blob in trees.changed(places[name], entries) if name in places else ():
                     packs.check(blob)
-            remove_tree(folder := self._store.folder / "image")
-            self._store.create()
-            private_directory(folder)
+            folder = private_directory(self._store.folder / "image" / secrets.token_hex(4))
+            self._stack.callback(remove_tree, folder)
             for name, blob in manifest.image.items():
                 with open(folder / name, "xb") as file:
                     packs.write(blob, file.fileno())
@@ -146,6 +148,7 @@ class _Job:
         at, view = self._at, None
         if STAGED in manifest.trees:
             view = private_directory(self._store.folder / "image" / STAGED)
+            self._stack.callback(remove_tree, view)
             trees.put_back(view, manifest.trees[STAGED], packs)
         roots = [share.path for share in layout.shares if share.writable and share.area != "scratch"]
         positions = manifest.gate_tables.files.positions

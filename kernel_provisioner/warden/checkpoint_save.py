@@ -109,12 +109,13 @@ class Save:
         if self._limit and request.memory > self._limit:
             raise self._too_large()
         remove_tree(self._draft.parent)
-        with store.changing() as index:
-            self._spared = {request.spared}
-            if not store.thin(index, None, {request.spared, index.latest}, request.memory):
-                raise self._disk_full()
-            with suppress(Damaged):
-                base = store.manifest(latest) if (latest := index.get(index.latest)) else None
+        self._spared = {request.spared}
+        if store.free_space() < request.memory or store.has_leftovers():
+            with store.changing() as index:
+                if not store.thin(index, None, {request.spared, index.latest}, request.memory):
+                    raise self._disk_full()
+        with store.reading() as index, suppress(Damaged):
+            base = store.manifest(latest) if (latest := index.get(index.latest)) else None
         self._environment = self._loaded(request.mapped, base)
         store.reserve(self._id)
         private_directory(self._draft)

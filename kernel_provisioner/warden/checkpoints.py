@@ -7,20 +7,19 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import Code, GuestFault, SandboxError
 from ..gates.channels.requests import Request, Stop
-from ..policy import remedy, show_size
+from ..policy import remedy
 from ..protocol import agent, control
 from ..protocol import checkpoints as messages
 from ..protocol.checkpoints import Checkpoint, Origin, Undone, Unpacked
 from ..storage import paused as paused_marks
 from ..system.logs import ignoring
 from .lifecycle import PAUSED, Ending, Progress, State, Stopped
-from .pace import Pace
 from .saving import JOB_PATIENCE, Saving
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_IDLE = 1.0  # Seconds without a request before an automatic checkpoint. Run All leaves no such gap.
 _BRIEF = 1.0  # Seconds that an operation waits for a request that is still running.
 BEFORE_REWIND = "before the rewind"  # The label of the checkpoint that takes a rewind back.
 _PAUSED = "The sandbox is paused."
@@ -43,10 +41,6 @@ _NO_OFFER = (
 _log = logging.getLogger(__name__)
 
 
-class _Overtaken(Exception):
-    """A request came while an automatic checkpoint was being prepared."""
-
-
 class Checkpoints:
     def __init__(self, context: "Context") -> None:
         self.saving = Saving(context)
@@ -54,10 +48,10 @@ class Checkpoints:
         self.is_starting = False
         self._context, self._sandbox = context, context.sandbox
         self._turn = asyncio.Lock()
-        self._settled, self._due = asyncio.Event(), asyncio.Event()
+        self.due = asyncio.Event()  # A cell has run since the last checkpoint.
+        self._settled = asyncio.Event()
         self._settled.set()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._pace = Pace()
         self._latest: Checkpoint | None = None
         self._paused: Checkpoint | None = None
 
@@ -116,21 +110,21 @@ class Checkpoints:
     async def take(self, label: str | None, automatic: bool) -> Checkpoint:
         async def work() -> Checkpoint:
             await self._resume()
-            async with self._holding():
+            async with self.holding():
                 return await self._save(label, automatic)
 
-        return await self._operate("No checkpoint was taken.", work())
+        return await self.operate("No checkpoint was taken.", work())
 
     async def remove(self, wanted: str) -> None:
-        await self._operate("Nothing was removed.", self.saving.ask_job(messages.Drop(wanted)))
+        await self.operate("Nothing was removed.", self.saving.ask_job(messages.Drop(wanted)))
 
     async def rewind(self, to: str | int, force: bool) -> control.Rewound:
-        return await self._operate("The rewind did not happen.", self._rewind(to, force))
+        return await self.operate("The rewind did not happen.", self._rewind(to, force))
 
     async def pause(self, mark: Callable[[Checkpoint], None]) -> Checkpoint:
         async def work() -> Checkpoint:
             if not self._paused:
-                async with self._holding():
+                async with self.holding():
                     checkpoint = await self._save(None, automatic=True, pauses=True)
                     mark(checkpoint)  # If this fails, the guest runs on.
                     await self._end_guest()
@@ -138,13 +132,13 @@ class Checkpoints:
                     self._record("pause", checkpoint)
             return self._paused
 
-        return await self._operate("The sandbox was not paused.", work())
+        return await self.operate("The sandbox was not paused.", work())
 
     async def resume(self) -> None:
         """Returns once the sandbox has a guest that takes requests."""
         await self.settled()
         while self._paused and not self._context.lifecycle.ending:
-            await self._operate("The paused sandbox cannot be resumed.", self._resume())
+            await self.operate("The paused sandbox cannot be resumed.", self._resume())
             await self.settled()
 
     async def start_from(self, origin: Origin) -> None:
@@ -154,15 +148,15 @@ class Checkpoints:
         try:
             if self.refusal:
                 raise SandboxError(self.refusal)
-            unpacked = await self.saving.ask_job(messages.Unpack(origin.kernel, origin.checkpoint))
-            await self.saving.restore(origin, unpacked, project=is_fork)
+            async with self.saving.unpacked(origin) as unpacked:
+                await self.saving.restore(origin, unpacked, project=is_fork)
         except SandboxError as error:
             with ignoring(_log, "remove a fork's layer", SandboxError):
                 if is_fork:
                     await self.saving.ask_job(messages.AbandonFork())
             raise SandboxError(f"Its checkpoint cannot be restored. {error}") from error
         finally:
-            self.is_starting, checkpoint = False, None
+            self.is_starting = False
             context.recorder.start(sandbox.prepared, "checkpoint", sandbox.weaker, sandbox.user_files)
         sandbox.boot, checkpoint = "checkpoint", unpacked.checkpoint
         if is_fork:
@@ -171,59 +165,14 @@ class Checkpoints:
             self._record("resume", checkpoint)
         await self._arrive(None if is_fork else checkpoint)
 
-    # Automatic checkpoints
-
-    def cell_finished(self) -> None:
-        self._due.set()
-
-    async def keep_saving(self) -> None:
-        claim, gate = self._context.claim, self._context.gate
-        if claim.restart and not claim.checkpoint and not self.refusal:
-            with ignoring(_log, "note the restart", SandboxError):
-                await self._operate("", self._arrive(None))
-        while claim.policy.checkpoints == "auto" and not self.refusal and not self._context.lifecycle.ending:
-            await self._due.wait()
-            seen = None
-            while seen != gate.requests or not gate.is_quiet:
-                seen = gate.requests
-                await asyncio.sleep(_IDLE)
-            try:
-                await self._operate("", self._save_if_cheap())
-            except _Overtaken:
-                continue
-            except SandboxError as error:
-                self.skipped = (
-                    f"No checkpoint was taken after cell {self._context.recorder.last_cell}. {error}"
-                )
-                self._due.clear()
-
-    async def _save_if_cheap(self) -> None:
-        context, gate, seen = self._context, self._context.gate, self._context.gate.requests
-        if not self._due.is_set() or context.lifecycle.state is not State.IDLE:
-            return self._due.clear()
-        if gate.is_debugging:
-            raise SandboxError("The debugger is on.")
-        held = await self._sandbox.agent.ask(agent.Inspect(), self._sandbox.patience)
-        if held.connections:
-            raise SandboxError("It would have cut an open connection.")
-        if not self._pace.allows(held.memory):
-            raise SandboxError(f"Saving {show_size(held.memory >> 20 << 20)} would keep a cell waiting.")
-        with self.saving.job() as job:
-            await job.ask(
-                messages.BeginSave(held.memory, held.mapped, held.shared, held.opened), JOB_PATIENCE
-            )
-            if seen != gate.requests or not gate.is_quiet:
-                raise _Overtaken
-            async with self._holding():
-                began = time.monotonic()
-                tables, _ = await self.saving.save(job, cut=False)
-                self._pace.took(time.monotonic() - began, held.memory)
-                finish = self._finishing(None, True, tables)
-            self._saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)
+    async def note_restart(self) -> None:
+        """The next cell does not follow the last checkpoint, because this kernel has started anew."""
+        with ignoring(_log, "note the restart", SandboxError):
+            await self.operate("", self._arrive(None))
 
     # Their steps
 
-    async def _operate(self, outcome: str, work: Coroutine[Any, Any, T]) -> T:
+    async def operate(self, outcome: str, work: Coroutine[Any, Any, T]) -> T:
         """Run ``work`` in its turn and to its end, unless the sandbox ends. ``outcome`` opens an error."""
 
         async def in_turn() -> T:
@@ -242,13 +191,11 @@ class Checkpoints:
             ending = self._context.lifecycle.ending
             raise SandboxError(f"{outcome} {ending.stop.text if ending else ''}".strip(), code=Code.GONE)
         if isinstance(error := task.exception(), SandboxError):
-            text = str(error)
-            sentence = text[:1].upper() + text[1:] + "." * (not text.endswith("."))
-            raise SandboxError(f"{outcome} {sentence}".strip(), code=error.code) from error
+            raise SandboxError(f"{outcome} {_sentence(error)}".strip(), code=error.code) from error
         return task.result()
 
     @asynccontextmanager
-    async def _holding(self) -> AsyncIterator[None]:
+    async def holding(self) -> AsyncIterator[None]:
         context, deadline = self._context, time.monotonic() + _BRIEF
         while not self._paused and not (context.gate.is_quiet and context.lifecycle.state is State.IDLE):
             if time.monotonic() > deadline:
@@ -262,11 +209,11 @@ class Checkpoints:
             context.feed(Progress.PAUSED if self._paused else Progress.SETTLED)
             self._settled.set()
 
-    def _finishing(
+    def finishing(
         self, label: str | None, automatic: bool, tables: messages.GateTables, pauses: bool = False
     ) -> messages.FinishSave:
         recorder = self._context.recorder
-        self._due.clear()
+        self.due.clear()
         return messages.FinishSave(recorder.last_cell, label, automatic, recorder.log.records, tables, pauses)
 
     async def _save(
@@ -279,18 +226,18 @@ class Checkpoints:
                 messages.BeginSave(held.memory, held.mapped, held.shared, held.opened, spared), JOB_PATIENCE
             )
             try:
-                tables, _ = await self.saving.save(job, cut=True)
+                tables, _ = await self.saving.save(job, asked=True)
             finally:
                 self._tell_of_cut(held.connections - calls)
-            finish = self._finishing(label, automatic, tables, pauses)
-            return self._saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)
+            finish = self.finishing(label, automatic, tables, pauses)
+            return self.saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)
 
     def _tell_of_cut(self, count: int) -> None:
         if count > 0:
             were = "connection was" if count == 1 else "connections were"
             self._context.gate.note(f"{count} open network {were} closed, to save the sandbox.")
 
-    def _saved(self, checkpoint: Checkpoint) -> Checkpoint:
+    def saved(self, checkpoint: Checkpoint) -> Checkpoint:
         self._latest, self.skipped = checkpoint, None
         fields = {"label": checkpoint.label, "size": checkpoint.size, "automatic": checkpoint.automatic}
         self._record("checkpoint", checkpoint, **fields)
@@ -302,7 +249,7 @@ class Checkpoints:
 
     async def _arrive(self, checkpoint: Checkpoint | None) -> None:
         self._latest = checkpoint
-        self._due.clear()
+        self.due.clear()
         await self.saving.ask_job(
             messages.Arrive(checkpoint.id if checkpoint else None, self._context.recorder.last_cell)
         )
@@ -314,22 +261,23 @@ class Checkpoints:
         await self._sandbox.clear(_PAUSED)
 
     async def _restore(self, unpacked: Unpacked, project: bool) -> None:
-        await self.saving.restore(Origin(self._context.claim.id, unpacked.checkpoint.id), unpacked, project)
+        await self.saving.restore(self._own(unpacked.checkpoint), unpacked, project)
         self._context.ports.follow_guest()
         self._paused = None
         paused_marks.remove(self._context.state, self._context.claim.id)
         with ignoring(_log, "note the restore", SandboxError):
             await self._arrive(unpacked.checkpoint)
 
-    async def _unpack(self, wanted: str | int) -> Unpacked:
-        return await self.saving.ask_job(messages.Unpack(self._context.claim.id, wanted))
+    def _own(self, checkpoint: Checkpoint) -> Origin:
+        return Origin(self._context.claim.id, checkpoint.id)
 
     async def _resume(self) -> None:
         if paused := self._paused:
-            async with self._holding():
+            async with self.holding():
                 await self._end_guest()
                 try:
-                    await self._restore(await self._unpack(paused.id), project=False)
+                    async with self.saving.unpacked(self._own(paused)) as unpacked:
+                        await self._restore(unpacked, project=False)
                 except SandboxError:
                     await self._sandbox.clear(_PAUSED)
                     raise
@@ -338,23 +286,27 @@ class Checkpoints:
     async def _undo(self, unpacked: Unpacked, force: bool, dry_run: bool = False) -> Undone:
         return await self.saving.ask_job(messages.UndoTo(unpacked.tables.files.positions, force, dry_run))
 
+    async def _save_present(self, target: Checkpoint, force: bool) -> tuple[Checkpoint | None, list[str]]:
+        """The checkpoint that takes a rewind back, or else a warning."""
+        try:
+            return self._paused or await self._save(BEFORE_REWIND, automatic=True, spared=target.id), []
+        except SandboxError as error:
+            if isinstance(error, GuestFault):
+                raise
+            text = f"The present cannot be saved, so this rewind could not be taken back. {_sentence(error)}"
+            if not force:
+                raise SandboxError(f"{text} Force the rewind to go ahead.", code=Code.REFUSED) from error
+            return None, [text]
+
     async def _rewind(self, to: str | int, force: bool) -> control.Rewound:
-        async with self._holding():
-            target = await self._unpack(to)
+        async with self.holding(), AsyncExitStack() as stack:
+            job, kernel = stack.enter_context(self.saving.job()), self._context.claim.id
+            target = await job.ask(messages.Unpack(kernel, to, dry_run=True), JOB_PATIENCE)
             if stop := _conflicts(await self._undo(target, force, dry_run=True), force):
                 return control.Rewound(stop, target.checkpoint)
-            previous, warnings = self._paused, []
-            try:
-                previous = previous or await self._save(
-                    BEFORE_REWIND, automatic=True, spared=target.checkpoint.id
-                )
-            except SandboxError as error:
-                if isinstance(error, GuestFault):
-                    raise
-                text = f"The present state cannot be saved, so this rewind could not be taken back: {error}"
-                if not force:
-                    raise SandboxError(f"{text} Force the rewind to go ahead.", code=Code.REFUSED) from error
-                warnings.append(text)
+            unpacking = job.request(messages.Unpack(kernel, target.checkpoint.id))
+            previous, warnings = await self._save_present(target.checkpoint, force)
+            target = await job.within(JOB_PATIENCE, unpacking)
             await self._end_guest()
             try:
                 files = await self._undo(target, force)
@@ -376,10 +328,16 @@ class Checkpoints:
         if previous:
             with suppress(SandboxError):
                 await self._sandbox.clear(_PAUSED)
-                unpacked = await self._unpack(previous.id)
-                if not (await self._undo(unpacked, force=False)).conflicts:
-                    return await self._restore(unpacked, project=True)
+                async with self.saving.unpacked(self._own(previous)) as unpacked:
+                    if not (await self._undo(unpacked, force=False)).conflicts:
+                        return await self._restore(unpacked, project=True)
         self._context.feed(Stopped(Ending.lost("lost", text)))
+
+
+def _sentence(error: SandboxError) -> str:
+    """The agent's and the runtime's errors are only phrases."""
+    text = str(error)
+    return text[:1].upper() + text[1:] + "." * (not text.endswith("."))
 
 
 def _conflicts(plan: Undone, force: bool) -> Undone | None:

@@ -5,12 +5,13 @@ each save closes the kernel's channels, and each save or restore ends by opening
 """
 
 import asyncio
+import itertools
 import logging
 import os
 import socket
 import time
-from collections.abc import Awaitable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from ..errors import Code, GuestFault, SandboxError
@@ -36,6 +37,7 @@ class Saving:
     def __init__(self, context: "Context") -> None:
         self._context, self._sandbox = context, context.sandbox
         self.readers: list[asyncio.Task[None]] = []  # One for each of the kernel's channels.
+        self._holds = itertools.count()
 
     @contextmanager
     def job(self) -> Iterator[Link[None]]:
@@ -48,6 +50,11 @@ class Saving:
         with self.job() as job:
             return await job.ask(request, JOB_PATIENCE)
 
+    @asynccontextmanager
+    async def unpacked(self, origin: messages.Origin) -> AsyncIterator[messages.Unpacked]:
+        with self.job() as job:
+            yield await job.ask(messages.Unpack(origin.kernel, origin.checkpoint), JOB_PATIENCE)
+
     def read(self, kernel: Kernel, readers: list[asyncio.Task[None]]) -> None:
         def on_closed(_: object) -> None:
             if not kernel.is_left:
@@ -57,15 +64,21 @@ class Saving:
         for reader in readers:
             reader.add_done_callback(on_closed)
 
-    async def save(self, job: Link[None], cut: bool) -> tuple[messages.GateTables, int]:
-        """Returns the gates' tables, and how many connections were cut. The guest goes on if this fails."""
-        sandbox, gate, patience = self._sandbox, self._context.gate, self._sandbox.patience
-        gate.held.clear()
+    async def save(self, job: Link[None], asked: bool) -> tuple[messages.GateTables, int]:
+        """Returns the gates' tables, and how many connections were cut. The guest goes on if this fails.
+
+        A save that nobody ``asked`` for cuts no connection, and waits only briefly for a busy guest.
+        """
+        sandbox, patience = self._sandbox, self._sandbox.patience
+        readiness = patience / 10 if asked else patience / 300
         sandbox.agent.hold()
         try:
+            await self._hold_output(readiness)
             await self._needed(self._close_channels())
             try:
-                connections = (await sandbox.agent.direct.ask(agent.Freeze(cut), patience)).connections
+                connections = (
+                    await sandbox.agent.direct.ask(agent.Freeze(asked, readiness), patience)
+                ).connections
                 await sandbox.files.ask(gates.Cell(None), patience)
                 await self._save_frozen(job)
                 network = await sandbox.network.ask(gates.SaveNetwork(), patience)
@@ -94,9 +107,17 @@ class Saving:
 
         await together(work(), self._sandbox.until_broken(), first=True)
 
+    async def _hold_output(self, patience: float) -> None:
+        link, held, number = self._sandbox.agent.direct, asyncio.Event(), next(self._holds)
+        self._context.gate.on_held = lambda said: held.set() if said == number else None
+        link.request(agent.HoldOutput(number))
+        try:
+            await asyncio.wait_for(held.wait(), patience)
+        except TimeoutError:
+            link.request(agent.ReleaseOutput(None))
+            raise SandboxError("Code in the background keeps the kernel busy.") from None
+
     async def _close_channels(self) -> None:
-        await self._sandbox.agent.direct.request(agent.HoldOutput())
-        await self._context.gate.held.wait()
         self._sandbox.kernel.hang_up()
         await asyncio.wait(self.readers, timeout=self._sandbox.patience / 10)  # After that, the save fails.
         self._sandbox.kernel.close()
@@ -123,9 +144,10 @@ class Saving:
         )
         await together(sandbox.agent.direct.within(sandbox.patience, thawing), sandbox.accept_channels())
         if self._context.lifecycle.served:
-            (gate := self._context.gate).held.clear()
+            gate, publishes = self._context.gate, asyncio.Event()
+            gate.on_held = lambda _: publishes.set()
             self.read(sandbox.kernel, gate.attach(sandbox.kernel))
-            await gate.held.wait()
+            await publishes.wait()
         await sandbox.agent.direct.request(agent.ReleaseOutput(restored))
 
     async def restore(self, origin: messages.Origin, unpacked: messages.Unpacked, project: bool) -> None:

@@ -14,6 +14,7 @@ from ..protocol.launch import Bind
 from ..sanitize import Place
 from ..storage import paused
 from ..system.logs import ignoring
+from .automatic_checkpoints import keep_saving
 from .cells import Cells
 from .clocks import Clocks, SavedTask
 from .context import Context
@@ -69,7 +70,7 @@ class Serving:
         context.save_carried()
         context.spawn(self._limits.keep_time())
         context.spawn(self._await_shutdown())
-        context.spawn(context.checkpoints.keep_saving())
+        context.spawn(keep_saving(context))
         if not context.sandbox.has_monitor:
             context.spawn(self._limits.keep_pinging())
 

@@ -11,7 +11,7 @@ from kernel_provisioner import SandboxError
 from kernel_provisioner.checkpoints import Index, Manifest, Store, pages, read_index, trees
 from kernel_provisioner.checkpoints.pages import PAGE, Damaged, PackReader, PackWriter
 from kernel_provisioner.protocol.checkpoints import Checkpoint
-from kernel_provisioner.warden.pace import Pace
+from kernel_provisioner.warden.automatic_checkpoints import Pace
 
 
 @pytest.fixture

@@ -89,6 +89,17 @@ def test_a_forked_child_and_a_deleted_file(box):
     assert value(box, "file.seek(0); text = file.read(); file.close(); text") == b"kept"
 
 
+def test_a_kernel_that_is_busy_in_the_background_is_left_alone(box):
+    hog = "def hog():\n    while not os.path.exists('stop'): time.sleep(0.05)\n"
+    value(box, f"{hog}import asyncio; _ = asyncio.get_running_loop().call_later(0.2, hog); x = 7")
+    time.sleep(1)
+    with pytest.raises(SandboxError, match="keeps the kernel busy"):
+        box.checkpoint()
+    (box.project / "stop").touch()
+    assert value(box, "x") == 7
+    box.rewind(box.checkpoint())
+
+
 def test_a_socket_that_could_not_be_restored_is_named(box):
     port = value(box, "server = socket.create_server(('198.18.0.1', 0)); server.getsockname()[1]")
     with pytest.raises(SandboxError, match=rf"TCP socket \(port {port}\)"):

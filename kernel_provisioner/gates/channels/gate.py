@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import OrderedDict, defaultdict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from ...errors import GuestFault
@@ -50,7 +50,7 @@ class ChannelsGate:
         self.running: dict[Request, asyncio.Event] = {}  # The event is set when the request is over.
         self.shutdown = asyncio.Event()  # A client has asked the kernel to shut down.
         self.failure: str | None = None  # The text of ``fail`` that no cell has shown yet.
-        self.held = asyncio.Event()  # The kernel has said that it holds its output back.
+        self.on_held: Callable[[object], None] = lambda number: None  # The kernel holds its output back.
         self.requests = 0  # How many that may run code have come.
         self.comms: dict[str, None] = {}  # Those that the guest has opened, and nobody has closed.
         self.count = 0  # The last execution count.
@@ -247,7 +247,7 @@ class ChannelsGate:
         if message.type == "status":
             return self._status(message.content.get("execution_state"), request) if request else None
         if message.type == "sandbox_held":
-            return self.held.set()
+            return self.on_held(message.content.get("number"))
         if message.type == "iopub_welcome":
             return
         if message.type == "debug_event" and self.is_debugging:
