@@ -33,7 +33,7 @@ _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, *_ENDING)
 _LIMITS = {"CellTimeout": "cell_timeout", "TaskTimeout": "task_timeout", "SandboxExpired": "lifetime"}
 _MAX_ERROR = 2000  # Characters.
-_NOTICE = 2.0  # Seconds for the cell of a sandbox that has ended to say why.
+_NOTICE = 2.0  # Seconds for the last words and the last output of a command that was stopped.
 _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 
 
@@ -90,15 +90,23 @@ class Foreground:
         code = calls.code("run", self._argv, self._streams.layout, self._size)
         cell = Cell(code, history=False, buffers=[json.dumps(variables).encode()])
         await self._box.start(cell)
+        limit = self._box.claim.policy.cell_timeout
+        deadline = limit and self._loop.time() + limit + _NOTICE
         if not await self._connect(cell) and not await _ends_soon(cell):
             return FAILED, ["The sandbox did not take the command's streams."]
         async for message in cell.published():
             if message.type == "stream":
                 self._note(message.content["text"])
         self._is_over = True
-        counts = {name: await asyncio.wrap_future(each) for name, each in self._streams.outputs.items()}
         reply = cell.reply.content if cell.reply else {}
-        if reply.get("status") != "ok":
+        failed = reply.get("status") != "ok"
+        try:  # The guest must not gain time by ending its cell and keeping the streams.
+            async with asyncio.timeout_at(self._loop.time() + _NOTICE if failed else deadline):
+                outputs = self._streams.outputs.items()
+                counts = {name: await asyncio.wrap_future(each) for name, each in outputs}
+        except TimeoutError:
+            return self._stopped(reply if failed else {"ename": "CellTimeout"})
+        if failed:
             return self._stopped(reply)
         pages = [each["data"] for each in reply.get("payload", ()) if each["source"] == "page"]
         try:

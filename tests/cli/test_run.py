@@ -119,6 +119,12 @@ def test_a_slow_reader_holds_the_command_back_and_a_closed_one_ends_it(project, 
     assert (project / "status").read_text() == f"{128 + signal.SIGPIPE}\n"
 
 
+def test_a_time_limit_holds_though_the_output_never_ends():
+    argv = [*RUN, "--cell-timeout", "2s", "head", "-c", "100M", "/dev/zero"]
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        assert process.wait(PATIENCE) == 124
+
+
 def test_output_that_cannot_be_written_is_a_failure():
     with open("/dev/full", "wb") as full, started("echo result", stdout=full) as process:
         assert process.wait(PATIENCE) == 125 and b"No space left" in process.stderr.read()
