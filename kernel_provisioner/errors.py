@@ -12,6 +12,7 @@ class Code(StrEnum):
     PROTOCOL = "protocol"  # A message was not understood, probably because the versions differ.
     NOT_FOUND = "not_found"
     REFUSED = "refused"  # A setting, a ceiling or a quota does not allow it.
+    NEEDS_FORCE = "needs_force"  # It could not be taken back, so it is done only if forced.
 
 
 class SandboxError(Exception):

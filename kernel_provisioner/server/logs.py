@@ -18,7 +18,7 @@ from ..audit import Filter, LogReader
 from ..client.settings import ceilings
 from ..client.state import state_home
 from . import offers, renames
-from .outline import PAGE, Outline, is_row
+from .outline import PAGE, Outline, is_hidden, is_row
 from .route import ID, Answer, Count, Ordinal, Refusal, Route, Routes, in_thread
 from .search import Words
 
@@ -71,6 +71,8 @@ class _Follower:
                 "seq": outline.seq,
                 "more": more,
                 "can_redo": outline.can_redo,
+                "rewound": outline.rewinds.last,
+                "lost": outline.rewinds.loss,
             }
 
 
@@ -143,7 +145,9 @@ class Rows(Route):
         query = self.query(self.Query)
 
         def read() -> Answer:
-            rows = filter(is_row, reader_for(path[0]).records(query.after, query.where(query.cell)))
+            where = query.where(query.cell)
+            records = reader_for(path[0]).records(query.after, where)
+            rows = (each for each in records if is_row(each) and not is_hidden(each, where))
             page = list(islice(rows, query.limit))
             bounds = ceilings() if any(map(offers.is_unlisted, page)) else {}
             return {"rows": [_row(each, offers.rule_for(each, bounds)) for each in page]}

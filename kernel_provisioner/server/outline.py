@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from ..audit import Filter, Record
 from ..control.changes import logged_undo
+from .rewinds import Rewinds, is_automatic_checkpoint
 
 #: Rows in a page. A group notes where each of its pages starts.
 PAGE = 100
 _TITLE = 200  # Characters of a cell's code.
 _MAX_NAMES = 200_000  # Files told apart in one group. Past that, a file may count more than once.
-_EVENTS = ("start", "end")
+_EVENTS = ("start", "end", "checkpoint", "rewind", "pause", "resume", "fork")  # Those that head a group.
 _OPEN_GROUPS = 16  # Groups that remember their files. Only cells that run at once can still gain any.
 
 
@@ -21,6 +22,11 @@ def is_row(record: Record) -> bool:
     if record["type"] != "cell" or record["cell"] is None:
         return True
     return record.get("event") == "start" and record.get("kind") != "execute"
+
+
+def is_hidden(record: Record, where: Filter) -> bool:
+    """An automatic checkpoint follows nearly every cell, so it is listed only for someone who searches."""
+    return is_automatic_checkpoint(record) and not (where.types or where.text.strip())
 
 
 @dataclass
@@ -36,6 +42,8 @@ class Group:
     cell_id: str | None = None
     checksum: int | None = None  # Of its code, by which a cell that has no lasting id is found.
     undone: bool = False
+    taken_back: bool = False  # By a rewind, which takes its variables too.
+    after_cell: int | None = None  # The last cell before the checkpoint that its event is about.
     outcome: str | None = None
     duration: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
@@ -52,6 +60,7 @@ class Outline:
     def __init__(self, where: Filter) -> None:
         self.seq = 0
         self.head: object = None
+        self.rewinds = Rewinds()
         self._where = where
         self._cells: dict[int, Group] = {}
         self._between: Group | None = None
@@ -60,15 +69,24 @@ class Outline:
         self._files: dict[int, set[int]] = {}
         self._undone: frozenset[int] = frozenset()  # The cells whose changes are taken back.
         self._undone_before: dict[int, frozenset[int]] = {}  # Those that were, as each cell began.
-        self._undos: list[tuple[frozenset[int], int]] = []  # For each: those that were, and the next cell.
+        # For each undo: those that were, the next cell, and whether it was a part of a rewind.
+        self._undos: list[tuple[frozenset[int], int, bool]] = []
+        self._taken_back: frozenset[int] = frozenset()
+        self._saved: dict[str, tuple[frozenset[int], frozenset[int]]] = {}  # Both sets, by checkpoint.
 
     @property
     def can_redo(self) -> bool:
-        return bool(self._undos)
+        """To redo only the files of a rewind would put them out of step with the variables."""
+        return bool(self._undos) and not self._undos[-1][2]
 
     def add(self, record: Record) -> None:
+        self.seq, self.head = record["seq"], record.get("hash")
+        if record["type"] == "sandbox":
+            self._follow_sandbox(record)
+        if is_hidden(record, self._where):
+            return
         group = self._group_of(record)
-        self.seq, self.head, group.last = record["seq"], record.get("hash"), record["seq"]
+        group.last = record["seq"]
         row, matches = is_row(record), self._where.matches(record)
         if row:
             self._count(group, record)
@@ -100,25 +118,42 @@ class Outline:
         if self._matched.pop(group.first, None) or matches:
             self._matched[group.first], self._changed[group.first] = group, self.seq
 
+    def _follow_sandbox(self, record: Record) -> None:
+        self.rewinds.add(record)
+        event, checkpoint = record.get("event"), str(record.get("checkpoint"))
+        if event == "checkpoint":
+            self._saved[checkpoint] = self._undone, self._taken_back
+        elif event == "rewind" and record.get("outcome") == "ok":
+            if record.get("files"):
+                self._undos.append((self._undone, max(self._cells, default=0) + 1, True))
+            after = _typed(record.get("after_cell"), int) or 0
+            later = {cell for cell in self._cells if cell > after}
+            undone, taken_back = self._saved.get(checkpoint, (self._undone, self._taken_back))
+            self._mark(undone | later, taken_back | later)
+
     def _take_back(self, target: int | Literal["redo"] | None) -> None:
         """The project is again as it was at some moment, so the cells since then count as undone too."""
         if target is None or (target == "redo" and not self._undos):
             return
         if target == "redo":
-            then, since = self._undos.pop()
+            then, since, _ = self._undos.pop()
         else:
-            self._undos.append((self._undone, max(self._cells, default=0) + 1))
+            self._undos.append((self._undone, max(self._cells, default=0) + 1, False))
             then, since = self._undone_before.get(target, self._undone), target
-        before, self._undone = self._undone, then | {cell for cell in self._cells if cell >= since}
-        for cell in sorted(before ^ self._undone):
-            self._cells[cell].undone = cell in self._undone
-            self._touch(self._cells[cell])
+        self._mark(then | {cell for cell in self._cells if cell >= since}, self._taken_back)
+
+    def _mark(self, undone: frozenset[int], taken_back: frozenset[int]) -> None:
+        for cell in sorted((undone ^ self._undone) | (taken_back ^ self._taken_back)):
+            group = self._cells[cell]
+            group.undone, group.taken_back = cell in undone, cell in taken_back
+            self._touch(group)
+        self._undone, self._taken_back = undone, taken_back
 
     def _group_of(self, record: Record) -> Group:
         cell = record["cell"]
         group = self._between if cell is None else self._cells.get(cell)
-        # A sandbox's start or end opens a group, so that its heading has the time of that event.
-        if group is None or (cell is None and record["type"] == "sandbox" and record.get("event") in _EVENTS):
+        # Such an event opens a group, so that its heading has the time of that event.
+        if group is None or ((title := _title(record)) and not _continues(group, record, title)):
             group = Group(record["seq"], cell, record["time"][:40])
             self._files[group.first] = set()
             if len(self._files) > _OPEN_GROUPS:
@@ -145,8 +180,22 @@ class Outline:
             group.counts["connections"] += 1
         elif kind in _COUNTED:
             group.counts[_COUNTED[kind]] += 1
-        elif kind == "sandbox" and record.get("event") in _EVENTS:
-            group.title = str(record["event"])
+        elif title := _title(record):
+            group.title, group.outcome = title, _typed(record.get("outcome"), str)
+            group.after_cell = _typed(record.get("after_cell"), int)
+
+
+def _title(record: Record) -> str | None:
+    """The event that a record is, if it is one that heads a group."""
+    if record["type"] != "sandbox" or record["cell"] is not None or record.get("event") not in _EVENTS:
+        return None
+    return "pause" if record["event"] == "end" and record.get("reason") == "paused" else str(record["event"])
+
+
+def _continues(group: Group, record: Record, title: str) -> bool:
+    """A new warden logs its start and then what it restored. One that leaves a paused kernel logs its end."""
+    is_leaving = record["event"] == "end" and group.title == title == "pause"
+    return is_leaving or (group.title == "start" and title in ("resume", "fork"))
 
 
 _COUNTED = {"exec": "commands", "limit": "limits", "output": "withheld"}

@@ -42,6 +42,7 @@ class Route(APIHandler):
 
     #: Jupyter's own resource that the route reaches. It needs consent as well as ``sandbox``.
     resource = "kernels"
+    other_resources: tuple[str, ...] = ()
     # An open panel polls. That must not keep an idle server from being culled.
     _track_activity = False
 
@@ -63,7 +64,7 @@ class Route(APIHandler):
     async def _answer(
         self, action: str, work: Callable[..., Awaitable[Answer | None]], path: tuple[str, ...]
     ) -> None:
-        for resource in ("sandbox", self.resource):
+        for resource in ("sandbox", self.resource, *self.other_resources):
             if not await ensure_async(
                 self.authorizer.is_authorized(self, self.current_user, action, resource)
             ):

@@ -11,6 +11,7 @@ from ..audit import Filter, Record
 from ..audit.reader import searchable
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_PAST = {"checkpoint": "taken", "rewind": "rewound", "pause": "paused", "resume": "resumed"}
 # How a row spells a line break, a control character or an invisible one, and how a heading joins lines.
 _SPELLED = re.compile(r"\\n|\\x[0-9a-f]{2}|\\u\{[0-9a-f]+\}|⏎")
 
@@ -55,7 +56,7 @@ def _shown(record: Record) -> str:
         case "sandbox":
             words += [
                 "sandbox",
-                f"{record.get('event')}ed",
+                *_sandbox(record),
                 "(weaker)" * (record.get("isolation") == "container"),
             ]
         case "cell" if record.get("event") == "start" and record["cell"] is not None:
@@ -63,6 +64,16 @@ def _shown(record: Record) -> str:
         case "limit":
             words.append("limit")
     return " ".join(words)
+
+
+def _sandbox(record: Record) -> list[str]:
+    event = str(record.get("event"))
+    words = [_PAST.get(event, f"{event}ed"), _size(record.get("size"))]
+    if "after_cell" in record:
+        words += [f"to after cell {record['after_cell']}", "automatic" * bool(record.get("automatic"))]
+    if event == "rewind":
+        words += [f"{record.get('files')} changes", "forced" * bool(record.get("forced"))]
+    return [*words, {"fork": "from", "connect": f"process {record.get('pid')}"}.get(event, "")]
 
 
 def _network(record: Record) -> list[str]:

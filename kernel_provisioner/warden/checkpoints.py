@@ -295,7 +295,7 @@ class Checkpoints:
                 raise
             text = f"The present cannot be saved, so this rewind could not be taken back. {_sentence(error)}"
             if not force:
-                raise SandboxError(f"{text} Force the rewind to go ahead.", code=Code.REFUSED) from error
+                raise SandboxError(f"{text} Force the rewind to go ahead.", code=Code.NEEDS_FORCE) from error
             return None, [text]
 
     async def _rewind(self, to: str | int, force: bool) -> control.Rewound:
