@@ -13,6 +13,7 @@ from typing import Any
 
 _BEAT = 0.002  # Seconds.
 _CHANNEL = re.compile(rb"/ports/host_100[1-4]|/run/kernel/channel-[1-4]")
+_REFERENCE = re.compile(r"IPY_MODEL_([\w-]+)")
 
 _libc = ctypes.CDLL(None)
 
@@ -84,11 +85,29 @@ def continue_count(shell: Any, last: int) -> None:
 
 
 def update_comms(app: Any, shown: list[str]) -> None:
-    """Of the comms that clients have open, close those that do not exist yet, and resend the others."""
+    """Close the comms that do not exist yet, resend the widgets that clients have, and open the others."""
     comms = importlib.import_module("comm").get_comm_manager().comms
-    widgets = getattr(sys.modules.get("ipywidgets.widgets.widget"), "_instances", {})
+    module = sys.modules.get("ipywidgets.widgets.widget")
+    widgets = {id: each for id, each in getattr(module, "_instances", {}).items() if id in comms}
+    known = set(shown)
+    for comm_id in widgets:
+        with suppress(Exception):  # A widget of the user's own must not fail the restore.
+            _reopen(module, widgets, comm_id, known)
     for comm_id in shown:
         if comm_id not in comms:
             app.session.send(app.iopub_socket, "comm_close", {"comm_id": comm_id, "data": {}})
         elif comm_id in widgets:
-            widgets[comm_id].send_state()
+            with suppress(Exception):
+                widgets[comm_id].send_state()
+
+
+def _reopen(module: Any, widgets: dict[str, Any], comm_id: str, known: set[str]) -> None:
+    """A restart or an earlier rewind has closed the widget for clients. Those that it refers to go first."""
+    if comm_id in known or comm_id not in widgets:
+        return
+    known.add(comm_id)
+    state, paths, buffers = module._remove_buffers(widgets[comm_id].get_state())
+    for other in _REFERENCE.findall(repr(state)):
+        _reopen(module, widgets, other, known)
+    metadata = {"version": module.__protocol_version__}
+    widgets[comm_id].comm.open({"state": state, "buffer_paths": paths}, metadata, buffers)

@@ -5,7 +5,7 @@ import { ServerConnection } from '@jupyterlab/services';
 
 export interface Status {
   started: number;
-  state: 'idle' | 'busy';
+  state: 'idle' | 'busy' | 'rewinding' | 'paused';
   isolation: string;
   profile: string;
   project: string | null;
@@ -25,6 +25,9 @@ export interface Status {
   unlisted_hosts: 'deny' | 'ask';
   weaker: string[];
   outputs: string;
+  checkpoints: 'auto' | 'manual' | 'off';
+  /** Why there can be none, or why the last automatic one was left out. */
+  checkpoints_note: string | null;
 }
 
 /** Why the kernel's last restart could not start a sandbox. Each attempt has its own `id`. */
@@ -73,6 +76,10 @@ export interface Group {
   checksum: number | null;
   /** Whether an undo has taken back the cell's changes to the project. */
   undone: boolean;
+  /** Whether a rewind has taken back its variables too. */
+  taken_back: boolean;
+  /** If the group's event is about a checkpoint: the last cell that had run when that was taken. */
+  after_cell: number | null;
   outcome: string | null;
   duration: number | null;
   counts: Counts;
@@ -162,6 +169,40 @@ export interface Undone {
   warnings: string[];
 }
 
+export interface Checkpoint {
+  id: string;
+  /** The last cell that had run, or 0. */
+  cell: number;
+  label: string | null;
+  size: number;
+  /** Seconds since the epoch. */
+  time: number;
+  automatic: boolean;
+}
+
+export interface Saved {
+  /** Oldest first. */
+  checkpoints: Checkpoint[];
+  /** By cell: the checkpoint whose state the kernel had as that cell began. */
+  before: Record<number, string>;
+  paused: string | null;
+}
+
+export interface Rewound extends Undone {
+  previous: string | null;
+}
+
+export interface Outline {
+  groups: Group[];
+  seq: number;
+  more: boolean;
+  can_redo: boolean;
+  /** The present sandbox's last rewind. A rewind to `previous` takes it back. */
+  rewound: { seq: number; checkpoint: string; previous: string | null } | null;
+  /** A sandbox ended unexpectedly and lost its variables. `checkpoint` was its last. */
+  lost: { seq: number; reason: string; checkpoint: string } | null;
+}
+
 export interface Port {
   port: number;
   /** The guest's word for what listens there, or null if nothing does. */
@@ -184,7 +225,7 @@ export type UndoTarget = { cell: number } | { redo: true };
 export class ResponseError extends Error {
   constructor(
     readonly status: number,
-    readonly answer: { message: string; conflicts?: Problem[]; total?: number },
+    readonly answer: { message: string; conflicts?: Problem[]; total?: number; needs_force?: boolean },
   ) {
     super(answer.message);
   }
@@ -244,6 +285,26 @@ export class Api {
     return this.post(['kernels', id, 'persisted', 'clear'], {});
   }
 
+  checkpoints(id: string): Promise<Saved> {
+    return this.poll(['kernels', id, 'checkpoints']);
+  }
+
+  checkpoint(id: string, label: string | null): Promise<unknown> {
+    return this.job(id, ['checkpoint'], { label });
+  }
+
+  removeCheckpoint(id: string, checkpoint: string): Promise<unknown> {
+    return this.job(id, ['checkpoints', 'remove'], { checkpoint });
+  }
+
+  rewind(id: string, checkpoint: string, force: boolean): Promise<Rewound> {
+    return this.job(id, ['rewind'], { checkpoint, force });
+  }
+
+  resume(id: string): Promise<unknown> {
+    return this.job(id, ['resume'], {});
+  }
+
   logs(): Promise<{ logs: Log[]; more: boolean }> {
     return this.poll(['logs']);
   }
@@ -252,7 +313,7 @@ export class Api {
     id: string,
     filter: Filter,
     after: number,
-  ): Promise<{ groups: Group[]; seq: number; more: boolean; can_redo: boolean }> {
+  ): Promise<Outline> {
     return this.poll(['logs', id, 'groups'], { ...filter, after });
   }
 
@@ -320,6 +381,15 @@ export class Api {
 
   private post<T>(path: string[], body: object): Promise<T> {
     return this.get(path, {}, { method: 'POST', body: JSON.stringify(body) });
+  }
+
+  /** For work that may outlast one request. The server then names a job, whose outcome is asked for. */
+  private async job<T>(id: string, path: string[], body: object): Promise<T> {
+    let answer = await this.post<T & { job?: string }>(['kernels', id, ...path], body);
+    while (answer.job) {
+      answer = await this.get(['kernels', id, 'outcome'], { job: answer.job });
+    }
+    return answer;
   }
 
   private async request(path: string[], query: Query, init: RequestInit): Promise<Response> {

@@ -9,6 +9,8 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 
 import * as actions from './actions';
 import type { AppActions } from './app-actions';
+import * as checkpoints from './checkpoint-actions';
+import { wayBack } from './checkpoint-model';
 import type { KernelModel } from './kernel-model';
 import { NotebookAdapter } from './notebook-adapter';
 import type { NotebookGuard } from './notebook-guard';
@@ -51,6 +53,15 @@ export function addCommands(options: {
     const [kernel, run] = [logged(), notebook()?.runOf(notebook()?.panel.content.activeCell ?? null)];
     return kernel && run?.cell && run.counts.files ? { kernel, cell: run.cell } : null;
   };
+  const codeCell = () => {
+    const [adapter, cell] = [running() && notebook(), notebook()?.panel.content.activeCell];
+    return adapter && cell?.model.type === 'code' ? { adapter, cell } : null;
+  };
+  const lastRewind = () => {
+    const kernel = running();
+    const to = kernel && wayBack(kernel);
+    return to && { kernel, to };
+  };
   const always = () => true;
 
   add('show', 'Show Sandbox Panel', always, show);
@@ -76,6 +87,9 @@ export function addCommands(options: {
   add('redo', 'Redo File Changes That Were Undone', logged, kernel =>
     actions.undo(kernel, { redo: true }, app),
   );
+  add('rewind', 'Rewind to Before This Cell…', codeCell, ({ adapter, cell }) => adapter.rewindBefore(cell));
+  add('take-back', 'Take Back the Last Rewind…', lastRewind, ({ kernel, to }) => checkpoints.rewindTo(kernel, to, app));
+  add('checkpoint', 'Take a Checkpoint of the Sandbox…', running, checkpoints.take);
   add('clear-mark', 'Clear the Sandbox’s Mark on This Notebook…', guard, found => found.clear());
   add('verify', 'Verify the Audit Log', logged, actions.verify);
   add('export', 'Export the Audit Log', logged, actions.exportLog);

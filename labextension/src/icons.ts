@@ -18,4 +18,6 @@ export const blockedIcon = icon('blocked', 'M12 2a10 10 0 1 0 0 20 10 10 0 0 0 0
 export const warningIcon = icon('warning', 'M12 2.5 1.5 21h21zM11 9h2v6h-2zm0 8h2v2h-2z');
 export const networkIcon = icon('network', 'M16 3l5 5-5 5V9H5V7h11zM8 11v4h11v2H8v4l-5-5z');
 export const commandIcon = icon('command', 'M4.4 5 11.4 12l-7 7L3 17.6 8.6 12 3 6.4zM12 17h9v2h-9z');
+export const rewindIcon = icon('rewind', 'M11.5 5v14L1.5 12zM22 5v14l-10-7z');
+export const pausedIcon = icon('paused', `${SHIELD}M9 8h2v8H9zm4 0h2v8h-2z`);
 export const eventIcon = icon('event', `${RING}M11 7h2v2h-2zm0 4h2v6h-2z`);

@@ -28,13 +28,13 @@ function activate(
 ): void {
   const model = new PanelModel(new Api(app.serviceManager.serverSettings));
   const show = () => app.shell.activateById(panel.id);
-  const sessions = new Sessions(app, model, show);
   const appActions: AppActions = {
     services: app.serviceManager,
     goTo: group => sessions.goTo(group),
     run: command => void app.commands.execute(command),
     changingFiles: work => changingFiles(app, browser, work),
   };
+  const sessions: Sessions = new Sessions(app, model, appActions, show);
   const panel: Panel = new Panel(model, appActions);
   const guards = new WeakMap<NotebookPanel, NotebookGuard>();
 

@@ -2,7 +2,7 @@
 
 import { Signal } from '@lumino/signaling';
 
-import { Api, Failure, KernelState, ResponseError, Status, Verdict } from './api';
+import { Api, Failure, KernelState, ResponseError, Saved, Status, Verdict } from './api';
 import { messageOf } from './format';
 import { LogCache } from './log-cache';
 
@@ -13,6 +13,8 @@ const VERIFY_SHARE = 1 / 20;
 const VERIFY_PAUSE = 5_000;
 /** Milliseconds after which a log that has not grown is verified again, because it may have been edited. */
 const VERDICT_MAX_AGE = 60_000;
+
+export type Activity = 'saving' | 'rewinding' | 'resuming';
 
 export class KernelModel {
   readonly changed = new Signal<this, void>(this);
@@ -26,11 +28,16 @@ export class KernelModel {
   verifyError: string | null = null;
   verifying = false;
   refreshed = 0;
+  saved: Saved | null = null;
+  savedError: string | null = null;
+  /** What this page has asked the sandbox to do, and is waiting for. */
+  activity: Activity | null = null;
   /** The rules whose removal has been asked for and not yet answered. */
   readonly revoking = new Set<string>();
 
   private running: Promise<void> | null = null;
   private again = false;
+  private loading = Promise.resolve();
   private verified = { at: 0, took: 0, seq: 0, live: false };
 
   constructor(
@@ -68,13 +75,38 @@ export class KernelModel {
     return this.cache.seq > 0 || this.unresponsive || kind === 'running' || kind === 'stopped';
   }
 
+  /** Whether a sandbox runs that can take and restore checkpoints. */
+  get hasCheckpoints(): boolean {
+    return this.status?.checkpoints === 'auto' || this.status?.checkpoints === 'manual';
+  }
+
+  async during<T>(activity: Activity, work: () => Promise<T>): Promise<T> {
+    if (this.activity) {
+      throw new Error(`The sandbox is still ${this.activity}. Try again when that is over.`);
+    }
+    this.activity = activity;
+    this.changed.emit();
+    try {
+      return await work();
+    } finally {
+      await this.catchUp();
+      this.activity = null;
+      this.changed.emit();
+    }
+  }
+
+  /** Returns once all has been asked for anew. A `refresh` goes on for as long as others keep calling it. */
+  catchUp(): Promise<void> {
+    return (this.loading = this.loading.then(() => this.load()));
+  }
+
   /** Calls that overlap share one further refresh. */
   refresh(): Promise<void> {
     this.again = true;
     this.running ??= (async () => {
       while (this.again) {
         this.again = false;
-        await this.load();
+        await this.catchUp();
         await new Promise(resolve => setTimeout(resolve, MIN_REFRESH_INTERVAL));
       }
       this.running = null;
@@ -128,7 +160,16 @@ export class KernelModel {
     this.changed.emit();
     // The server reads the log from disk, so the log is available while the sandbox does not answer.
     if (this.hasLog && (!this.error || this.unresponsive)) {
-      await this.cache.catchUp();
+      await Promise.all([this.cache.catchUp(), this.loadCheckpoints()]);
     }
+  }
+
+  private async loadCheckpoints(): Promise<void> {
+    try {
+      [this.saved, this.savedError] = [await this.api.checkpoints(this.id), null];
+    } catch (error) {
+      [this.saved, this.savedError] = [null, messageOf(error)];
+    }
+    this.changed.emit();
   }
 }

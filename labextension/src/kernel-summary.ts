@@ -3,8 +3,8 @@
 import type { LabIcon } from '@jupyterlab/ui-components';
 
 import { inert, isolationName } from './format';
-import { hollowShieldIcon, noShieldIcon, shieldIcon } from './icons';
-import type { KernelModel } from './kernel-model';
+import { hollowShieldIcon, noShieldIcon, pausedIcon, rewindIcon, shieldIcon } from './icons';
+import type { Activity, KernelModel } from './kernel-model';
 
 export interface Summary {
   /** The tone is `safe` only while a warden on this machine reports that it runs the kernel's sandbox. */
@@ -14,12 +14,40 @@ export interface Summary {
   text: string;
 }
 
+const ACTIVITIES: Record<Activity, [label: string, text: string]> = {
+  saving: ['Saving…', 'A checkpoint is being taken.'],
+  rewinding: ['Rewinding…', 'The sandbox is being restored from a checkpoint.'],
+  resuming: ['Resuming…', 'The sandbox is being restored from its pause.'],
+};
+
+/** Describes a sandbox that runs no code just now. */
+export function interruptionOf({ activity, status, saved, state, id }: KernelModel): Summary | null {
+  const doing = status && (activity ?? (status.state === 'rewinding' ? 'rewinding' : null));
+  if (doing) {
+    const [label, text] = ACTIVITIES[doing];
+    const icon = doing === 'rewinding' ? rewindIcon : hollowShieldIcon;
+    return { tone: 'neutral', icon, label, text: `${text} Cells wait until that is done.` };
+  }
+  const paused = { tone: 'neutral', icon: pausedIcon, label: 'Sandbox paused' } as const;
+  if (status?.state === 'paused') {
+    return { ...paused, text: 'This sandbox is paused, and its variables are on disk. Running a cell resumes it.' };
+  }
+  if (state?.kind === 'stopped' && !state.failure && saved?.paused) {
+    return { ...paused, text: `It has no process. To resume it, run: jupyter sandbox resume ${id.slice(0, 8)}` };
+  }
+  return null;
+}
+
 export function summaryOf(kernel: KernelModel): Summary {
   const neutral = { tone: 'neutral', icon: hollowShieldIcon } as const;
   const exposed = { tone: 'exposed', icon: noShieldIcon, label: 'Not sandboxed' } as const;
   const { state, error } = kernel;
   if (error && kernel.unresponsive) {
     return { tone: 'warning', icon: hollowShieldIcon, label: 'Sandbox not responding', text: error };
+  }
+  const interruption = !kernel.logRemoved && !kernel.needsRestart && interruptionOf(kernel);
+  if (interruption) {
+    return interruption;
   }
   switch (state?.kind) {
     case 'running': {

@@ -5,7 +5,7 @@
  * comes whole, so a request that fails or repeats leaves no gap and counts nothing twice.
  */
 
-import { Api, AuditRecord, Filter, Group, PAGE, ResponseError } from './api';
+import { Api, AuditRecord, Filter, Group, Outline, PAGE, ResponseError } from './api';
 import { messageOf } from './format';
 
 const KEPT_PAGES = 100;
@@ -21,6 +21,8 @@ export class LogCache {
   error: string | null = null;
   /** Whether the log has an undo that has not been taken back. */
   canRedo = false;
+  rewound: Outline['rewound'] = null;
+  lost: Outline['lost'] = null;
 
   private readonly byFirst = new Map<number, Group>();
   private readonly pages = new Map<number, AuditRecord[]>();
@@ -55,6 +57,7 @@ export class LogCache {
         }
         more = answer.more || cut;
         this.canRedo = answer.can_redo;
+        [this.rewound, this.lost] = [answer.rewound, answer.lost];
         this.loaded ||= !more;
         this.error = null;
         this.changed();
@@ -122,6 +125,7 @@ export class LogCache {
     this.groups = [];
     this.seq = 0;
     this.canRedo = false;
+    this.rewound = this.lost = null;
     [this.byFirst, this.runs, this.pages, this.asked].forEach(each => each.clear());
   }
 }

@@ -1,4 +1,4 @@
-/** What the extension adds to a notebook, beyond what a console gets: the marks under its cells. */
+/** What the extension adds to a notebook, beyond what a console gets: marks and rewind buttons at its cells. */
 
 import type { Cell } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
@@ -7,9 +7,13 @@ import type { PanelLayout } from '@lumino/widgets';
 import React from 'react';
 
 import type { Api, Group } from './api';
+import type { AppActions } from './app-actions';
 import { checksumOf, earlierIds } from './cell-runs';
+import { rewindBefore } from './checkpoint-actions';
+import { checkpointBefore, whyNot } from './checkpoint-model';
 import { hollowShieldIcon } from './icons';
 import { countLabels } from './record-labels';
+import { RewindButton } from './rewind-button';
 import { SessionAdapter } from './session-adapter';
 import { CountList } from './views/components';
 
@@ -39,13 +43,21 @@ class Mark extends ReactWidget {
 
 export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   private readonly marks = new WeakMap<Cell, Mark>();
+  private readonly buttons = new WeakMap<Cell, RewindButton>();
   private marked: Group[] | undefined;
+  private offered = '';
   /** For a notebook that saves no ids: the id that each cell had in the log before it was opened here. */
   private earlier: Map<string, string> | null = null;
 
-  constructor(panel: NotebookPanel, api: Api, reveal: (group?: Group) => void) {
-    super(panel, api, reveal);
-    this.changed.connect(() => this.marked !== this.kernel?.cache.groups && this.mark());
+  constructor(panel: NotebookPanel, api: Api, app: AppActions, reveal: (group?: Group) => void) {
+    super(panel, api, app, reveal);
+    this.changed.connect(() => {
+      const offered = JSON.stringify([this.kernel?.status?.checkpoints, this.kernel?.saved?.before]);
+      if (this.marked !== this.kernel?.cache.groups || this.offered !== offered) {
+        this.offered = offered;
+        this.mark();
+      }
+    });
     panel.sessionContext.kernelChanged.connect((_, { oldValue, newValue }) => {
       this.earlier = oldValue?.id === newValue?.id ? this.earlier : null;
     }, this);
@@ -63,6 +75,12 @@ export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   runOf(cell: Cell | null): Group | undefined {
     const [id, runs] = [cell?.model.id ?? '', this.kernel?.cache.runs];
     return runs?.get(id) ?? runs?.get(this.earlier?.get(id) ?? '');
+  }
+
+  async rewindBefore(cell: Cell): Promise<void> {
+    if (this.kernel) {
+      await rewindBefore(this.kernel, () => this.runOf(cell), this.app);
+    }
   }
 
   /** Select and show the cell of a run. Returns false if there is no such cell. */
@@ -85,6 +103,20 @@ export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
     return (this.panel.model?.nbformatMinor ?? FIRST_MINOR_WITH_IDS) >= FIRST_MINOR_WITH_IDS;
   }
 
+  private offerRewind(cell: Cell, run: Group | undefined): void {
+    const { kernel } = this;
+    cell.toggleClass('jp-Sandbox-takenBack', Boolean(run?.taken_back));
+    if (!run || !kernel?.hasCheckpoints) {
+      this.buttons.get(cell)?.dispose();
+      this.buttons.delete(cell);
+      return;
+    }
+    const reason = () => (this.kernel ? whyNot(this.kernel, this.runOf(cell)) : '');
+    const button = this.buttons.get(cell) ?? new RewindButton(cell, () => this.rewindBefore(cell), reason);
+    this.buttons.set(cell, button);
+    button.setPossible(Boolean(checkpointBefore(kernel, run)));
+  }
+
   private mark(): void {
     if (this.panel.isDisposed) {
       return;
@@ -96,8 +128,10 @@ export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
       const cells = widgets.map(cell => cell.model);
       this.earlier = earlierIds(cells, cache.runs);
     }
+    this.panel.toggleClass('jp-Sandbox-rewindable', Boolean(this.kernel?.status));
     for (const cell of widgets) {
       const group = this.runOf(cell);
+      this.offerRewind(cell, group);
       const mark = this.marks.get(cell);
       if (!group || !countLabels(group).length) {
         mark?.dispose();

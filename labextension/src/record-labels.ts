@@ -1,6 +1,7 @@
 /** Short labels for records and groups. All guest text in them has been escaped with `inert`. */
 
 import type { AuditRecord, Group, Log } from './api';
+import { placeOf } from './checkpoint-model';
 import { baseName, counted, duration, inert, isolationName, size } from './format';
 
 export type Tone = 'plain' | 'quiet' | 'warning' | 'denied';
@@ -11,6 +12,15 @@ export interface Line {
   note: string;
   tone: Tone;
 }
+
+const HEADINGS = new Map([
+  ['start', 'Sandbox started'],
+  ['end', 'Sandbox ended'],
+  ['checkpoint', 'Checkpoint taken'],
+  ['pause', 'Sandbox paused'],
+  ['resume', 'Sandbox resumed'],
+  ['fork', 'Sandbox forked'],
+]);
 
 function joinInert(...values: unknown[]): string {
   return values
@@ -50,6 +60,36 @@ function network(record: AuditRecord): Partial<Line> {
   };
 }
 
+function sandbox(record: AuditRecord): Partial<Line> {
+  const place = placeOf(record.after_cell);
+  switch (record.event) {
+    case 'start':
+      return { subject: isolationName(String(record.isolation)) };
+    case 'checkpoint':
+      return {
+        subject: [joinInert(record.label ?? (record.automatic ? 'automatic' : '')), place].filter(Boolean).join(', '),
+        note: typeof record.size === 'number' ? size(record.size) : '',
+        tone: record.automatic ? 'quiet' : 'plain',
+      };
+    case 'rewind':
+      return record.outcome === 'ok'
+        ? {
+            subject: `to ${place}${record.forced ? ', forced' : ''}`,
+            note: record.files ? counted(Number(record.files), 'change') : '',
+          }
+        : { subject: `to ${place}`, note: 'failed', tone: 'warning' };
+    case 'pause':
+    case 'resume':
+      return { subject: record.after_cell ? place : '' };
+    case 'fork':
+      return { subject: `from ${joinInert(record.parent).slice(0, 8)}, ${place}` };
+    case 'connect':
+      return { subject: record.pid ? `process ${joinInert(record.pid)}` : '' };
+    default:
+      return { subject: joinInert(record.reason) };
+  }
+}
+
 function describe(record: AuditRecord): Partial<Line> {
   switch (record.type) {
     case 'exec':
@@ -75,11 +115,7 @@ function describe(record: AuditRecord): Partial<Line> {
     case 'policy':
       return { verb: joinInert(record.action), subject: joinInert(record.host ?? record.detail) };
     case 'sandbox':
-      return {
-        verb: joinInert(record.event),
-        subject:
-          record.event === 'start' ? isolationName(String(record.isolation)) : joinInert(record.reason),
-      };
+      return { verb: joinInert(record.event), ...sandbox(record) };
     case 'cell':
       return {
         verb: joinInert(record.kind ?? record.event),
@@ -104,7 +140,7 @@ export function lineOf(record: AuditRecord): Line {
 }
 
 /** Gives a label for each count above zero, such as "3 files" or "1 blocked". */
-export function countLabels({ counts, undone }: Group): { text: string; tone: Tone }[] {
+export function countLabels({ counts, undone, taken_back }: Group): { text: string; tone: Tone }[] {
   const kinds: [number | undefined, Tone, string, string?][] = [
     undone ? [counts.files, 'quiet', 'file undone', 'files undone'] : [counts.files, 'plain', 'file'],
     [counts.commands, 'plain', 'command'],
@@ -113,9 +149,10 @@ export function countLabels({ counts, undone }: Group): { text: string; tone: To
     [counts.limits, 'warning', 'limit reached', 'limits reached'],
     [counts.withheld, 'warning', 'output withheld', 'outputs withheld'],
   ];
-  return kinds.flatMap(([count, tone, one, many]) =>
+  const labels = kinds.flatMap(([count, tone, one, many]) =>
     count ? [{ text: counted(count, one, many), tone }] : [],
   );
+  return taken_back ? [{ text: 'Taken back', tone: 'warning' }, ...labels] : labels;
 }
 
 export function nameOf(log: Log): string {
@@ -126,11 +163,15 @@ export function headingOf(group: Group): string {
   if (group.cell !== null) {
     return `Cell ${group.cell}`;
   }
-  return group.title === 'start'
-    ? 'Sandbox started'
-    : group.title === 'end'
-      ? 'Sandbox ended'
-      : 'Between cells';
+  if (group.title === 'rewind') {
+    return group.outcome === 'ok' ? `Rewound to ${placeOf(group.after_cell)}` : 'Rewind failed';
+  }
+  return HEADINGS.get(group.title) ?? 'Between cells';
+}
+
+/** The start of a cell's code, on one line. */
+export function titleOf(group: Group): string {
+  return inert(group.title.replace(/\s*\n\s*/g, ' ⏎ '));
 }
 
 /** Says how a cell ended, or that it has not ended. */

@@ -8,6 +8,7 @@ import React from 'react';
 
 import * as actions from './actions';
 import type { Api, Group } from './api';
+import type { AppActions } from './app-actions';
 import { baseName, inert } from './format';
 import { KernelModel } from './kernel-model';
 import { summaryOf } from './kernel-summary';
@@ -39,6 +40,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
   constructor(
     readonly panel: T,
     private readonly api: Api,
+    protected readonly app: AppActions,
     protected readonly reveal: (group?: Group) => void,
   ) {
     const { sessionContext } = panel;
@@ -67,7 +69,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
 
   tick(): void {
     const status = this.kernel?.status;
-    const isQuiet = status?.state === 'idle' && (status.time_left ?? Infinity) > ENDING_SOON;
+    const isQuiet = (status?.state === 'idle' || status?.state === 'paused') && (status.time_left ?? Infinity) > ENDING_SOON;
     const pace = isQuiet ? IDLE_INTERVAL : BUSY_INTERVAL;
     if (this.kernel && this.connected && this.panel.isVisible && Date.now() - this.kernel.refreshed > pace) {
       void this.kernel.refresh();
@@ -117,7 +119,7 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
   private update(): void {
     const kernel = this.connected ? this.kernel : null;
     this.prompt.follow(kernel);
-    this.banner.show(kernel && noticeOf(kernel, () => this.restart()));
+    this.banner.show(kernel && noticeOf(kernel, this.app, () => this.restart()));
     // JupyterLab shows why a new kernel cannot start, but not why a restart cannot.
     const failure = kernel?.failure;
     if (failure && failure.id !== this.reportedFailure && this.panel.isVisible) {

@@ -7,6 +7,7 @@ import { NotebookPanel } from '@jupyterlab/notebook';
 import type { Widget } from '@lumino/widgets';
 
 import type { Group } from './api';
+import type { AppActions } from './app-actions';
 import { isDocument } from './documents';
 import { CellKey, NotebookAdapter } from './notebook-adapter';
 import type { PanelModel } from './panel-model';
@@ -21,6 +22,7 @@ export class Sessions {
   constructor(
     private readonly app: JupyterFrontEnd,
     private readonly model: PanelModel,
+    private readonly actions: AppActions,
     private readonly show: () => void,
   ) {
     app.shell.currentChanged?.connect(this.followCurrent, this);
@@ -40,8 +42,8 @@ export class Sessions {
     };
     const adapter: SessionAdapter =
       widget instanceof NotebookPanel
-        ? new NotebookAdapter(widget, this.model.api, reveal)
-        : new SessionAdapter(widget, this.model.api, reveal);
+        ? new NotebookAdapter(widget, this.model.api, this.actions, reveal)
+        : new SessionAdapter(widget, this.model.api, this.actions, reveal);
     this.adapters.set(widget, adapter);
     widget.disposed.connect(() => {
       this.adapters.delete(widget);

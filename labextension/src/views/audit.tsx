@@ -24,6 +24,7 @@ const KINDS: Record<string, Filter> = {
   Limits: { type: 'limit' },
   Outputs: { type: 'output' },
   Policy: { type: 'policy' },
+  Sandbox: { type: 'sandbox' },
 };
 const VERDICTS = {
   intact: ['Verified', 'safe'],

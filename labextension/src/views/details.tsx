@@ -6,6 +6,7 @@ import React from 'react';
 import * as actions from '../actions';
 import type { AuditRecord } from '../api';
 import type { AppActions } from '../app-actions';
+import { rewindBefore } from '../checkpoint-actions';
 import { timeOfDay, inert } from '../format';
 import type { KernelModel } from '../kernel-model';
 import type { Item } from '../list-layout';
@@ -80,6 +81,10 @@ export function Details(props: {
         {cell !== null &&
           group.counts.files &&
           button('Review or undo changes…', () => actions.reviewChanges(kernel, cell, app))}
+        {cell !== null &&
+          !row &&
+          kernel.hasCheckpoints &&
+          button('Rewind…', () => rewindBefore(kernel, () => group, app))}
         {canGoTo(model, group) && button('Go to cell', () => app.goTo(group))}
       </div>
       <div className="jp-Sandbox-fields" tabIndex={0}>

@@ -5,9 +5,10 @@ import React from 'react';
 
 import * as actions from '../actions';
 import type { TimeLimit, Status } from '../api';
+import { resume } from '../checkpoint-actions';
 import { inert, isolationName, size, timeLeft } from '../format';
 import type { KernelModel } from '../kernel-model';
-import { summaryOf } from '../kernel-summary';
+import { interruptionOf, summaryOf } from '../kernel-summary';
 import { Alert, IconButton } from './components';
 import { Persisted } from './persisted';
 import { Ports } from './ports';
@@ -133,10 +134,15 @@ export function Overview(props: { kernel: KernelModel; restart?: () => unknown }
       <div className="jp-Sandbox-state" data-tone={tone}>
         <icon.react tag="span" className="jp-Sandbox-icon" />
         <strong>
-          {status
+          {status && !interruptionOf(kernel)
             ? `Sandboxed in ${status.isolation === 'gvisor' ? '' : 'a '}${isolationName(status.isolation)}`
             : label}
         </strong>
+        {status?.state === 'paused' && !kernel.activity && (
+          <button className="jp-Sandbox-link" onClick={() => resume(kernel)}>
+            Resume
+          </button>
+        )}
         {status && <span className="jp-Sandbox-quiet">{inert(status.profile)} profile</span>}
       </div>
       {status && <Facts kernel={kernel} status={status} restart={restart} />}

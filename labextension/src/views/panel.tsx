@@ -11,6 +11,7 @@ import { summaryOf } from '../kernel-summary';
 import { NotebookAdapter } from '../notebook-adapter';
 import type { PanelModel } from '../panel-model';
 import { Audit } from './audit';
+import { Checkpoints } from './checkpoints';
 import { Alert, IconButton, Placeholder } from './components';
 import { LogList } from './logs';
 import { Overview } from './overview';
@@ -109,6 +110,7 @@ export class Panel extends ReactWidget {
             restart={session?.kernel?.id === kernel.id ? () => session.restart() : undefined}
           />
           <Staged kernel={kernel} app={app} />
+          <Checkpoints kernel={kernel} app={app} />
           <Audit key={kernel.id} model={model} kernel={kernel} app={app} />
         </>
       );

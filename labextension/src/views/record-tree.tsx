@@ -6,14 +6,14 @@ import React, { useEffect, useLayoutEffect, useRef, useState } from 'react';
 import * as actions from '../actions';
 import type { AuditRecord, Group } from '../api';
 import type { AppActions } from '../app-actions';
-import { timeOfDay, counted, inert } from '../format';
+import { timeOfDay, counted } from '../format';
 import { blockedIcon, commandIcon, eventIcon, networkIcon, warningIcon } from '../icons';
 import type { KernelModel } from '../kernel-model';
 import { Item, MAX_ROWS, Position } from '../list-layout';
 import type { LogCache } from '../log-cache';
 import { NotebookAdapter } from '../notebook-adapter';
 import type { PanelModel } from '../panel-model';
-import { headingOf, lineOf, outcomeOf, countLabels } from '../record-labels';
+import { headingOf, lineOf, outcomeOf, countLabels, titleOf } from '../record-labels';
 import { CountList } from './components';
 
 const OVERSCAN = 200; // Pixels rendered beyond each edge.
@@ -56,7 +56,7 @@ function Heading(props: { item: Item; running: boolean; toggle: () => void }): R
       </span>
       <span className="jp-Sandbox-title">
         <strong>{headingOf(group)}</strong>
-        {group.cell !== null && <code>{inert(group.title.replace(/\s*\n\s*/g, ' ⏎ '))}</code>}
+        {group.cell !== null && <code>{titleOf(group)}</code>}
       </span>
       <span className="jp-Sandbox-summary">
         <span className="jp-Sandbox-fill">
