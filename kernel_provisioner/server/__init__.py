@@ -47,11 +47,11 @@ def _load_jupyter_server_extension(app: "ServerApp") -> None:
     if app.gateway_config.gateway_enabled or sys.platform != "linux":
         from .elsewhere import ROUTES as routes
     else:
-        from . import changes, kernels, logs, persisted, ports, questions, renames, staged
+        from . import changes, checkpoints, kernels, logs, persisted, ports, questions, renames, staged
 
         renames.listen(app.contents_manager)
         routes = [*kernels.ROUTES, *logs.ROUTES, *changes.ROUTES, *ports.ROUTES, *persisted.ROUTES]
-        routes += [*questions.ROUTES, *staged.ROUTES]
+        routes += [*questions.ROUTES, *staged.ROUTES, *checkpoints.ROUTES]
     if sys.platform == "linux":  # Behind a gateway too, a sandbox on this machine may write the notebooks.
         from . import trust
 

@@ -309,11 +309,7 @@ export class Api {
     return this.poll(['logs']);
   }
 
-  groups(
-    id: string,
-    filter: Filter,
-    after: number,
-  ): Promise<Outline> {
+  groups(id: string, filter: Filter, after: number): Promise<Outline> {
     return this.poll(['logs', id, 'groups'], { ...filter, after });
   }
 

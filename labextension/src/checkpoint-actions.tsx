@@ -32,12 +32,16 @@ function Consequences({ kernel, to }: { kernel: KernelModel; to: Checkpoint }): 
         {runs.slice(0, LISTED_RUNS).map(run => (
           <li key={run.first}>
             <code className="jp-Sandbox-fill">{titleOf(run)}</code>
-            {run.counts.files && <span className="jp-Sandbox-quiet">{counted(run.counts.files, 'file')}</span>}
+            {run.counts.files && (
+              <span className="jp-Sandbox-quiet">{counted(run.counts.files, 'file')}</span>
+            )}
           </li>
         ))}
         {runs.length > LISTED_RUNS && <li>and {(runs.length - LISTED_RUNS).toLocaleString()} more</li>}
       </ul>
-      <p className="jp-Sandbox-quiet">The present state is saved first, so that you can take the rewind back.</p>
+      <p className="jp-Sandbox-quiet">
+        The present state is saved first, so that you can take the rewind back.
+      </p>
     </>
   );
 }
@@ -101,7 +105,9 @@ export async function rewindTo(
   app: AppActions,
   title = `Rewind to ${to.label ? `“${inert(to.label)}”` : points.placeOf(to.cell)}?`,
 ): Promise<void> {
-  const [heading, label] = points.takesRewindBack(to) ? ['Take the Rewind Back?', 'Take Back'] : [title, 'Rewind'];
+  const [heading, label] = points.takesRewindBack(to)
+    ? ['Take the Rewind Back?', 'Take Back']
+    : [title, 'Rewind'];
   if (await confirm(heading, <Consequences kernel={kernel} to={to} />, label)) {
     await rewind(kernel, to, app);
   }
@@ -198,5 +204,7 @@ export async function remove(kernel: KernelModel, checkpoint: Checkpoint): Promi
 }
 
 export function resume(kernel: KernelModel): Promise<void> {
-  return attempt(kernel, 'Cannot Resume', () => kernel.during('resuming', () => kernel.api.resume(kernel.id)));
+  return attempt(kernel, 'Cannot Resume', () =>
+    kernel.during('resuming', () => kernel.api.resume(kernel.id)),
+  );
 }

@@ -88,7 +88,9 @@ export function addCommands(options: {
     actions.undo(kernel, { redo: true }, app),
   );
   add('rewind', 'Rewind to Before This Cell…', codeCell, ({ adapter, cell }) => adapter.rewindBefore(cell));
-  add('take-back', 'Take Back the Last Rewind…', lastRewind, ({ kernel, to }) => checkpoints.rewindTo(kernel, to, app));
+  add('take-back', 'Take Back the Last Rewind…', lastRewind, ({ kernel, to }) =>
+    checkpoints.rewindTo(kernel, to, app),
+  );
   add('checkpoint', 'Take a Checkpoint of the Sandbox…', running, checkpoints.take);
   add('clear-mark', 'Clear the Sandbox’s Mark on This Notebook…', guard, found => found.clear());
   add('verify', 'Verify the Audit Log', logged, actions.verify);

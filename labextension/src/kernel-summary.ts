@@ -30,10 +30,16 @@ export function interruptionOf({ activity, status, saved, state, id }: KernelMod
   }
   const paused = { tone: 'neutral', icon: pausedIcon, label: 'Sandbox paused' } as const;
   if (status?.state === 'paused') {
-    return { ...paused, text: 'This sandbox is paused, and its variables are on disk. Running a cell resumes it.' };
+    return {
+      ...paused,
+      text: 'This sandbox is paused, and its variables are on disk. Running a cell resumes it.',
+    };
   }
   if (state?.kind === 'stopped' && !state.failure && saved?.paused) {
-    return { ...paused, text: `It has no process. To resume it, run: jupyter sandbox resume ${id.slice(0, 8)}` };
+    return {
+      ...paused,
+      text: `It has no process. To resume it, run: jupyter sandbox resume ${id.slice(0, 8)}`,
+    };
   }
   return null;
 }

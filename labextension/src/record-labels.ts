@@ -67,7 +67,9 @@ function sandbox(record: AuditRecord): Partial<Line> {
       return { subject: isolationName(String(record.isolation)) };
     case 'checkpoint':
       return {
-        subject: [joinInert(record.label ?? (record.automatic ? 'automatic' : '')), place].filter(Boolean).join(', '),
+        subject: [joinInert(record.label ?? (record.automatic ? 'automatic' : '')), place]
+          .filter(Boolean)
+          .join(', '),
         note: typeof record.size === 'number' ? size(record.size) : '',
         tone: record.automatic ? 'quiet' : 'plain',
       };

@@ -18,7 +18,9 @@ export class RewindButton extends ReactWidget {
   ) {
     super();
     this.addClass('jp-Sandbox-rewind');
-    void cell.ready.then(() => cell.isDisposed || this.isDisposed || (cell.layout as PanelLayout).addWidget(this));
+    void cell.ready.then(
+      () => cell.isDisposed || this.isDisposed || (cell.layout as PanelLayout).addWidget(this),
+    );
   }
 
   setPossible(possible: boolean): void {
@@ -35,7 +37,9 @@ export class RewindButton extends ReactWidget {
         data-possible={this.possible}
         aria-label={label}
         title={label}
-        onPointerEnter={event => (event.currentTarget.title = this.possible ? label : `${label}. ${this.whyNot()}`)}
+        onPointerEnter={event =>
+          (event.currentTarget.title = this.possible ? label : `${label}. ${this.whyNot()}`)
+        }
         onClick={event => event.detail > 1 || this.act()}
       >
         <rewindIcon.react tag="span" className="jp-Sandbox-icon" />

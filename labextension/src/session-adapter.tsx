@@ -69,7 +69,9 @@ export class SessionAdapter<T extends SessionWidget = SessionWidget> {
 
   tick(): void {
     const status = this.kernel?.status;
-    const isQuiet = (status?.state === 'idle' || status?.state === 'paused') && (status.time_left ?? Infinity) > ENDING_SOON;
+    const isQuiet =
+      (status?.state === 'idle' || status?.state === 'paused') &&
+      (status.time_left ?? Infinity) > ENDING_SOON;
     const pace = isQuiet ? IDLE_INTERVAL : BUSY_INTERVAL;
     if (this.kernel && this.connected && this.panel.isVisible && Date.now() - this.kernel.refreshed > pace) {
       void this.kernel.refresh();

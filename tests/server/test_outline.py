@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from kernel_provisioner.audit import Filter
 from kernel_provisioner.server.outline import Outline, is_row
+from kernel_provisioner.server.search import Words
 from tests.server.logs import file
 
 START = "cell", {"event": "start", "kind": "execute", "code": "x = 1"}
@@ -81,3 +82,68 @@ def test_polling_at_any_moments_gives_the_same_groups(entries, where, moments):
     assert sum(group["rows"] for group in seen.values()) == sum(
         is_row(each) and where.matches(each) for each in records
     )
+
+
+def event(name, **fields):
+    return None, ("sandbox", {"event": name, **fields})
+
+
+def saved(id, after_cell, automatic=True):
+    return event("checkpoint", checkpoint=id, after_cell=after_cell, automatic=automatic)
+
+
+def rewound(id, after_cell, outcome="ok"):
+    return event("rewind", checkpoint=id, after_cell=after_cell, outcome=outcome, files=1, previous="back")
+
+
+def outline_of(entries, where=None):
+    outline = Outline(where or Filter())
+    for record in numbered(entries):
+        outline.add(record)
+    return outline
+
+
+def test_each_event_heads_one_group_and_automatic_checkpoints_show_only_in_a_search():
+    entries = [event("start"), event("fork"), (1, START), saved("a", 1), (2, START), saved("b", 2, False)]
+    entries += [event("detach"), saved("c", 2), rewound("a", 1), saved("d", 2), event("pause")]
+    entries += [event("end", reason="paused"), event("start"), event("resume"), event("connect"), event("end")]
+    groups = outline_of(entries).since(0)
+    assert [(each["title"], each["rows"]) for each in groups if each["cell"] is None] == [
+        *(("fork", 2), ("checkpoint", 2), ("rewind", 1), ("pause", 2), ("resume", 3), ("end", 1))
+    ]
+    for words, count in [("automatic checkpoint", 3), ("rewound to after cell 1", 1), ("resumed", 1)]:
+        assert sum(each["rows"] for each in outline_of(entries, Words(text=words)).since(0)) == count
+
+
+def test_cells_count_as_taken_back_while_the_kernel_is_without_them():
+    entries = [(1, START), saved("a", 1), (2, START), saved("b", 2), (3, START)]
+
+    def after(*more):
+        entries.extend(more)
+        outline = outline_of(entries)
+        cells = sorted((each for each in outline.since(0) if each["cell"]), key=lambda each: each["cell"])
+        assert not outline.can_redo
+        assert [each["undone"] for each in cells] == [each["taken_back"] for each in cells]
+        return [each["cell"] for each in cells if each["taken_back"]]
+
+    assert after(rewound("a", 1, "failed")) == []
+    assert after(saved("back", 3), rewound("a", 1)) == [2, 3]
+    assert after((4, START), saved("c", 4), rewound("back", 3)) == [4]
+    assert after(rewound("c", 4)) == [2, 3]
+    assert after(rewound("b", 2)) == [3, 4]
+
+
+def test_the_last_checkpoint_is_offered_after_an_end_that_nobody_asked_for():
+    def offer(*entries):
+        loss = outline_of([event("start"), *entries]).rewinds.loss
+        return loss and (loss["reason"], loss["checkpoint"])
+
+    killed, restarted = ([event("end", reason=each), event("start")] for each in ("memory", "shutdown"))
+    assert offer(*killed) is None
+    assert offer(saved("a", 1), *restarted) is None
+    assert offer(saved("a", 1), *restarted, *killed) is None
+    assert offer(saved("a", 1), event("start")) == ("lost", "a")
+    assert offer(saved("a", 1), *killed, *killed, saved("b", 2)) == ("memory", "a")
+    assert offer(saved("a", 1), saved("b", 2), rewound("a", 1), *killed) == ("memory", "a")
+    assert offer(saved("a", 1), *killed, rewound("a", 1)) is None
+    assert offer(saved("a", 1), *killed, *restarted) is None

@@ -19,7 +19,9 @@ function List({ kernel, app }: { kernel: KernelModel; app: AppActions }): React.
     <ul>
       {checkpoints.map(each => {
         const [name, run] = [nameOfCheckpoint(each), runs.get(each.cell)];
-        const kept = each.automatic ? 'Automatic: it may be dropped to make room.' : 'Kept until you remove it.';
+        const kept = each.automatic
+          ? 'Automatic: it may be dropped to make room.'
+          : 'Kept until you remove it.';
         return (
           <li key={each.id} title={`${name}: ${size(each.size)}. ${kept}`}>
             <span className="jp-Sandbox-fill">

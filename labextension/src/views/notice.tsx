@@ -79,7 +79,9 @@ export function noticeOf(kernel: KernelModel, app: AppActions, restart: () => un
   if (kernel.needsRestart) {
     return { text: summaryOf(kernel).text, label: 'Restart', act: restart };
   }
-  return kernel.logRemoved ? { text: summaryOf(kernel).text, label: '', act: restart } : checkpointNotice(kernel, app);
+  return kernel.logRemoved
+    ? { text: summaryOf(kernel).text, label: '', act: restart }
+    : checkpointNotice(kernel, app);
 }
 
 /** Shows one notice at a time in a tab's header, and takes no room while there is none. */
@@ -127,7 +129,9 @@ export class Banner {
               {notice.label}
             </button>
           )}
-          {notice.key && <IconButton icon={closeIcon} label="Close this notice" onClick={() => this.close()} />}
+          {notice.key && (
+            <IconButton icon={closeIcon} label="Close this notice" onClick={() => this.close()} />
+          )}
         </p>
       )
     );
