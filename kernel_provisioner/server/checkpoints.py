@@ -23,6 +23,7 @@ from .route import ID, Answer, Ordinal, Refusal, Route, Routes, in_thread
 
 _MAX_CHECKPOINTS = 500  # The newest are listed.
 _MAX_CELLS = 5_000  # Of those that can be returned to.
+_MAX_RANGES = 200  # Of the cells that one checkpoint is without.
 _MAX_PROBLEMS = 50
 _KEPT_JOBS = 64  # Ended ones, for clients that have yet to ask.
 _WAIT = 20.0  # Seconds. Proxies commonly give up after 30 or 60.
@@ -41,6 +42,10 @@ class _Route(Route):
 
     class Wait(Struct):
         wait: Annotated[float, Meta(ge=0, le=_WAIT)] = _WAIT
+
+    async def require(self, kernel_id: str, wanted: str | int) -> None:
+        """A checkpoint that does not exist gives status 404."""
+        await in_thread(lambda: checkpoints.index(state_home(), kernel_id).find(wanted))
 
     async def start(self, kernel_id: str, work: Callable[[sandboxes.RunningSandbox], Answer]) -> Answer:
         wait, job = self.query(self.Wait).wait, secrets.token_hex(8)
@@ -65,7 +70,10 @@ class Listing(_Route):
     async def look(self, *path: str) -> Answer:
         index = await in_thread(lambda: checkpoints.index(state_home(), path[0]))
         return {
-            "checkpoints": msgspec.to_builtins(index.checkpoints[-_MAX_CHECKPOINTS:]),
+            "checkpoints": [
+                msgspec.to_builtins(each.checkpoint) | {"taken_back": each.taken_back[-_MAX_RANGES:]}
+                for each in index.listed[-_MAX_CHECKPOINTS:]
+            ],
             "before": dict(sorted(index.before.items())[-_MAX_CELLS:]),
             "paused": index.paused,
         }
@@ -88,6 +96,7 @@ class Remove(_Route):
 
     async def act(self, *path: str) -> Answer:
         wanted = self.body(self.Body).checkpoint
+        await self.require(path[0], wanted)
 
         def work(sandbox: sandboxes.RunningSandbox) -> Answer:
             checkpoints.remove(sandbox, wanted)
@@ -106,6 +115,7 @@ class Rewind(_Route):
         body = self.body(self.Body)
         if not (to := body.cell or body.checkpoint) or (body.cell and body.checkpoint):
             raise Refusal(400, "Give either the cell to go back before, or a checkpoint.")
+        await self.require(path[0], to)
         return await self.start(path[0], lambda sandbox: self._rewind(sandbox, to, body.force))
 
     @staticmethod

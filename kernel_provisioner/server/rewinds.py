@@ -8,7 +8,9 @@ _INTENDED = ("shutdown", "released", "killed", "lifetime", "paused")  # No varia
 
 
 def is_automatic_checkpoint(record: Record) -> bool:
-    return record["type"] == "sandbox" and record.get("event") == "checkpoint" and bool(record.get("automatic"))
+    return (
+        record["type"] == "sandbox" and record.get("event") == "checkpoint" and bool(record.get("automatic"))
+    )
 
 
 class Rewinds:

@@ -178,6 +178,8 @@ export interface Checkpoint {
   /** Seconds since the epoch. */
   time: number;
   automatic: boolean;
+  /** The first and last of each run of cells that a rewind had taken back by then. */
+  taken_back: [number, number][];
 }
 
 export interface Saved {

@@ -21,12 +21,14 @@ const NOTIFICATION = { autoClose: 6_000 };
 
 function Consequences({ kernel, to }: { kernel: KernelModel; to: Checkpoint }): React.JSX.Element {
   const runs = points.runsSince(kernel, to);
+  const regained = points.runsRegained(kernel, to).length;
   return (
     <>
       <p>
         The variables and files of <strong>{kernel.name}</strong> go back to how they were at{' '}
         {points.timeOfCheckpoint(to)}. Nothing runs again, and the notebook’s text stays as it is.
       </p>
+      {regained > 0 && <p>This brings back what {counted(regained, 'cell')} did.</p>}
       {runs.length > 0 && <p>This takes back {counted(runs.length, 'cell')}:</p>}
       <ul className="jp-Sandbox-runs">
         {runs.slice(0, LISTED_RUNS).map(run => (
@@ -103,7 +105,7 @@ export async function rewindTo(
   kernel: KernelModel,
   to: Checkpoint,
   app: AppActions,
-  title = `Rewind to ${to.label ? `“${inert(to.label)}”` : points.placeOf(to.cell)}?`,
+  title = `Rewind to ${to.label ? `“${inert(to.label)}”` : points.placeOfCheckpoint(to)}?`,
 ): Promise<void> {
   const [heading, label] = points.takesRewindBack(to)
     ? ['Take the Rewind Back?', 'Take Back']

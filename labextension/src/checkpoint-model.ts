@@ -25,9 +25,21 @@ export function wayBack(kernel: KernelModel): Checkpoint | undefined {
   return kernel.hasCheckpoints ? checkpointOf(kernel, kernel.cache.rewound?.previous) : undefined;
 }
 
+/** Whether a checkpoint holds what a cell did. */
+export function holds({ cell: last, taken_back }: Checkpoint, cell: number): boolean {
+  return cell <= last && !taken_back.some(([first, end]) => first <= cell && cell <= end);
+}
+
 /** The runs that a rewind to `checkpoint` would take back, oldest first. */
 export function runsSince(kernel: KernelModel, checkpoint: Checkpoint): Group[] {
-  return kernel.cache.groups.filter(run => (run.cell ?? 0) > checkpoint.cell && !run.taken_back).reverse();
+  return kernel.cache.groups
+    .filter(run => run.cell && !run.taken_back && !holds(checkpoint, run.cell))
+    .reverse();
+}
+
+/** The runs that were taken back, and that a rewind to `checkpoint` would bring back. */
+export function runsRegained(kernel: KernelModel, checkpoint: Checkpoint): Group[] {
+  return kernel.cache.groups.filter(run => run.cell && run.taken_back && holds(checkpoint, run.cell));
 }
 
 /** The groups before `run` since its sandbox started, newest first. */
@@ -71,8 +83,12 @@ export function placeOf(afterCell: unknown): string {
   return afterCell ? `after cell ${inert(afterCell)}` : 'the start';
 }
 
-export function nameOfCheckpoint({ label, cell }: Checkpoint): string {
-  return label ? inert(label) : placeOf(cell);
+export function placeOfCheckpoint(checkpoint: Checkpoint): string {
+  return holds(checkpoint, checkpoint.cell) ? placeOf(checkpoint.cell) : 'after a rewind';
+}
+
+export function nameOfCheckpoint(checkpoint: Checkpoint): string {
+  return checkpoint.label ? inert(checkpoint.label) : placeOfCheckpoint(checkpoint);
 }
 
 export function timeOfCheckpoint({ time }: Checkpoint): string {

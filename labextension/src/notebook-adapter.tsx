@@ -44,6 +44,7 @@ class Mark extends ReactWidget {
 export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   private readonly marks = new WeakMap<Cell, Mark>();
   private readonly buttons = new WeakMap<Cell, RewindButton>();
+  private readonly closedRuns = new WeakMap<Cell, number>();
   private marked: Group[] | undefined;
   private offered = '';
   /** For a notebook that saves no ids: the id that each cell had in the log before it was opened here. */
@@ -106,6 +107,11 @@ export class NotebookAdapter extends SessionAdapter<NotebookPanel> {
   private offerRewind(cell: Cell, run: Group | undefined): void {
     const { kernel } = this;
     cell.toggleClass('jp-Sandbox-takenBack', Boolean(run?.taken_back));
+    // A run's widgets stay closed even if the rewind is taken back.
+    if (run?.taken_back) {
+      this.closedRuns.set(cell, run.first);
+    }
+    cell.toggleClass('jp-Sandbox-widgetsClosed', Boolean(run) && this.closedRuns.get(cell) === run?.first);
     if (!run || !kernel?.hasCheckpoints) {
       this.buttons.get(cell)?.dispose();
       this.buttons.delete(cell);

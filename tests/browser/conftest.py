@@ -41,7 +41,7 @@ def browser():
 
 @pytest.fixture(scope="package")
 def lab(sandbox_home, tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("lab"))
+    lab = Lab(tmp_path_factory.mktemp("lab"), arguments=["--JupyterNotebookApp.expose_app_in_browser=True"])
     yield lab
     lab.stop()
 

@@ -26,10 +26,6 @@ late"""
 HOARD = "open('partial.txt', 'w').close()\nhoard = [bytearray(b'x') * 2**24 for _ in range(64)]"
 
 
-def shot(page, name):
-    page.screenshot(path=f"/tmp/panel-{name}.png")
-
-
 def take(panel, label):
     panel.button("Take a checkpoint").click()
     panel.dialog.get_by_label("Label").fill(label)
@@ -62,12 +58,10 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
 
     notebook.cell(0).locator(".jp-InputPrompt").click(position={"x": 50, "y": 30})
     notebook.cell(0).get_by_role("button", name="Cannot rewind to before this cell").click()
-    expect(panel.dialog).to_contain_text("the kernel’s first cell")
+    expect(panel.dialog).to_contain_text("first cell")
     panel.answer("Close")
-    shot(page, "1")
     notebook.cell(1).get_by_role("button", name=REWIND, exact=True).click()
     expect(panel.dialog).to_contain_text("This takes back 1 cell")
-    shot(page, "2")
     panel.answer("Rewind")
     expect(banner).to_contain_text("1 cell is taken back")
     assert (rows.read_text(), notes.read_text()) == ("kept", "my notes")
@@ -76,10 +70,11 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
     expect(notebook.cell(1).locator(".jp-Sandbox-mark")).to_have_text("Taken back, 2 files undone")
     expect(early).to_have_text("3")
     expect(late).to_have_count(0)
+    emptied = notebook.output(1).locator(".jp-OutputArea-output")
+    assert "closed this widget" in emptied.evaluate("node => getComputedStyle(node, '::after').content")
     expect(panel.tree).to_contain_text("Rewound to after cell 1")
     expect(panel.tree).not_to_contain_text("Between cells")
     expect(panel.button("Redo the file changes")).to_have_count(0)
-    shot(page, "3")
 
     banner.get_by_role("button", name="Take Back").click()
     expect(notebook.cell(1).locator(".jp-Sandbox-mark")).to_have_text("2 files")
@@ -98,7 +93,6 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
     panel.answer("Rewind")
     expect(panel.dialog.filter(has_text="Rewind Anyway?")).to_contain_text("notes.txt")
     assert notes.read_text() == "edited meanwhile" and not rows.exists()
-    shot(page, "4")
     panel.answer("Rewind Anyway")
     expect(banner).to_contain_text("2 cells are taken back")
     assert notes.read_text() == "my notes"
@@ -114,7 +108,6 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
     listed.get_by_role("button", name="Checkpoints").click()
     expect(listed.get_by_role("listitem").first).to_contain_text("<b>tuned</b> after cell 4")
     notebook.run(1)
-    shot(page, "5")
     panel.button("Rewind to <b>tuned</b>").click()
     panel.answer("Rewind")
     expect(early).to_have_text("7")
@@ -129,7 +122,6 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
     expect(panel.indicator).to_have_text("Sandbox paused")
     panel.node.get_by_role("searchbox").fill("")
     expect(panel.tree).to_contain_text("Sandbox paused")
-    shot(page, "6")
     banner.get_by_role("button", name="Resume").click()
     expect(panel.indicator).to_have_text("Sandboxed")
     expect(notebook.run(2)).to_contain_text("[1, 2, 3] 7")
@@ -150,18 +142,20 @@ def test_notebook_7_offers_the_last_checkpoint_after_an_out_of_memory_kill(lab, 
     panel.dialog.get_by_role("button").last.click()
     expect(banner).to_contain_text("ran out of memory")
     assert (lab.project / "partial.txt").exists()
-    shot(page, "7")
     banner.get_by_role("button", name="Rewind to the last checkpoint").click()
     expect(banner).to_contain_text("1 cell is taken back")
     assert not (lab.project / "partial.txt").exists()
     output = notebook.run(2)
     expect(output).to_contain_text("[1, 2, 3]")
     expect(output.locator(".widget-readout")).to_have_text("3")
-    shot(page, "8")
 
     # A button in a Markdown cell can execute a command with any arguments, so each command only asks.
     notebook.select(1)
-    for name, title in [("take-back", "Take the Rewind Back?"), ("rewind", "Rewind to"), ("checkpoint", "Take a")]:
+    for name, title in [
+        ("take-back", "Take the Rewind Back?"),
+        ("rewind", "Rewind to"),
+        ("checkpoint", "Take a"),
+    ]:
         page.evaluate("name => void jupyterapp.commands.execute(name, {force: true})", f"sandbox:{name}")
         expect(panel.dialog).to_contain_text(title)
         panel.answer("Cancel")

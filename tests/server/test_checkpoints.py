@@ -1,7 +1,6 @@
 """The routes for checkpoints, on a real kernel."""
 
 import signal
-import tempfile
 
 import psutil
 
@@ -10,7 +9,12 @@ from tests.kernels import PATIENCE
 
 
 def test_checkpoints_are_taken_listed_rewound_to_and_removed(server):
-    kernel_id = server.start_kernel("sandboxed-python")
+    settings = server.policy.read_text()
+    server.policy.write_text(f'{settings}checkpoints = "manual"\ncheckpoint_max_size = "200MiB"\n')
+    try:
+        kernel_id = server.start_kernel("sandboxed-python")
+    finally:
+        server.policy.write_text(settings)
     client, at, data = server.client(kernel_id), f"kernels/{kernel_id}", server.project / "rewound.txt"
 
     def run(code):
@@ -28,7 +32,7 @@ def test_checkpoints_are_taken_listed_rewound_to_and_removed(server):
         point = post("checkpoint", label="loaded")[1]["checkpoint"]
         run("x = 2; open('rewound.txt', 'w').write('two')")
         listing = server.get(f"{at}/checkpoints")
-        assert point in listing["checkpoints"] and listing["before"]["2"] == point["id"]
+        assert point | {"taken_back": []} in listing["checkpoints"] and listing["before"]["2"] == point["id"]
 
         for bad in ({}, {"cell": 0}, {"cell": 2, "checkpoint": "loaded"}, {"checkpoint": ""}, {"to": 2}):
             assert post("rewind", **bad)[0] == 400
@@ -66,12 +70,12 @@ def test_checkpoints_are_taken_listed_rewound_to_and_removed(server):
         assert server.get(at)["status"]["state"] == "idle"
 
         # With no room to save the present, a rewind could not be taken back.
-        run("import numpy; held = open('/tmp/large', 'wb'); held.write(numpy.random.bytes(150 << 20))")
+        run("import random; large = random.randbytes(200 << 20)")
         status, answer = post("rewind", checkpoint="loaded")
         assert (status, answer.get("needs_force")) == (409, True)
 
         assert post("checkpoints/remove", checkpoint="loaded") == (200, {})
-        assert point not in server.get(f"{at}/checkpoints")["checkpoints"]
+        assert point["id"] not in server.call("GET", f"{at}/checkpoints").text
     finally:
         client.stop_channels()
         server.call("DELETE", f"/api/kernels/{kernel_id}")

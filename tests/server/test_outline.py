@@ -106,7 +106,13 @@ def outline_of(entries, where=None):
 def test_each_event_heads_one_group_and_automatic_checkpoints_show_only_in_a_search():
     entries = [event("start"), event("fork"), (1, START), saved("a", 1), (2, START), saved("b", 2, False)]
     entries += [event("detach"), saved("c", 2), rewound("a", 1), saved("d", 2), event("pause")]
-    entries += [event("end", reason="paused"), event("start"), event("resume"), event("connect"), event("end")]
+    entries += [
+        event("end", reason="paused"),
+        event("start"),
+        event("resume"),
+        event("connect"),
+        event("end"),
+    ]
     groups = outline_of(entries).since(0)
     assert [(each["title"], each["rows"]) for each in groups if each["cell"] is None] == [
         *(("fork", 2), ("checkpoint", 2), ("rewind", 1), ("pause", 2), ("resume", 3), ("end", 1))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kernel_provisioner import audit
-from kernel_provisioner.server import changes, kernels, logs, ports, questions, staged
+from kernel_provisioner.server import changes, checkpoints, kernels, logs, ports, questions, staged
 from kernel_provisioner.server.route import ID, Route
 from tests.kernels import PATIENCE, ROOT, eventually
 from tests.server.logs import add_cell, file, writing
@@ -19,7 +19,7 @@ ROUTES = [
         path.replace(ID, "some-id").partition("(")[0],
         route.resource,
     )
-    for module in (kernels, logs, changes, ports, questions, staged)
+    for module in (kernels, logs, changes, checkpoints, ports, questions, staged)
     for path, route in (module.ROUTES[:1] if module is questions else module.ROUTES)
 ]
 ROUTES = [(method, path + "1" * path.endswith("/"), resource) for method, path, resource in ROUTES]

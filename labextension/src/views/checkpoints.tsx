@@ -5,7 +5,7 @@ import React, { useState } from 'react';
 
 import type { AppActions } from '../app-actions';
 import * as actions from '../checkpoint-actions';
-import { nameOfCheckpoint, placeOf, timeOfCheckpoint, wayBack } from '../checkpoint-model';
+import { holds, nameOfCheckpoint, placeOfCheckpoint, timeOfCheckpoint, wayBack } from '../checkpoint-model';
 import { inert, size } from '../format';
 import { rewindIcon } from '../icons';
 import type { KernelModel } from '../kernel-model';
@@ -27,7 +27,9 @@ function List({ kernel, app }: { kernel: KernelModel; app: AppActions }): React.
             <span className="jp-Sandbox-fill">
               <bdi data-automatic={each.automatic}>{name}</bdi>{' '}
               <span className="jp-Sandbox-quiet">
-                {each.label ? placeOf(each.cell) : run && <code>{titleOf(run)}</code>}
+                {each.label
+                  ? placeOfCheckpoint(each)
+                  : run && holds(each, each.cell) && <code>{titleOf(run)}</code>}
               </span>
             </span>
             <span className="jp-Sandbox-quiet">{timeOfCheckpoint(each)}</span>

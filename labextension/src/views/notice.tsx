@@ -59,7 +59,7 @@ function checkpointNotice(kernel: KernelModel, app: AppActions): Notice | null {
   const count = groups.filter(each => each.taken_back).length;
   const marked = count ? ` ${counted(count, 'cell is', 'cells are')} taken back.` : '';
   return {
-    text: `Variables and files are as they were at ${points.timeOfCheckpoint(to)}.${marked}`,
+    text: `Rewound to ${points.timeOfCheckpoint(to)}.${marked}`,
     tone: 'neutral',
     key: `${kernel.id} ${rewound.seq}`,
     label: 'Take Back the Rewind',

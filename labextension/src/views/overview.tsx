@@ -138,12 +138,13 @@ export function Overview(props: { kernel: KernelModel; restart?: () => unknown }
             ? `Sandboxed in ${status.isolation === 'gvisor' ? '' : 'a '}${isolationName(status.isolation)}`
             : label}
         </strong>
-        {status?.state === 'paused' && !kernel.activity && (
+        {status?.state === 'paused' && !kernel.activity ? (
           <button className="jp-Sandbox-link" onClick={() => resume(kernel)}>
             Resume
           </button>
+        ) : (
+          status && <span className="jp-Sandbox-quiet">{inert(status.profile)} profile</span>
         )}
-        {status && <span className="jp-Sandbox-quiet">{inert(status.profile)} profile</span>}
       </div>
       {status && <Facts kernel={kernel} status={status} restart={restart} />}
       {!status && (kernel.error ? <Alert tone="denied">{text} Trying again…</Alert> : <p>{text}</p>)}
