@@ -62,6 +62,12 @@ class Attachment:
         return self._made_it and not self.is_detached
 
     @property
+    def ends_with_handle(self) -> bool:
+        """An owner whose supervisor has gone may find that another caller has since resumed the kernel."""
+        is_anothers = not self._lease.is_open and pausing.has_warden(self.state, self.id)
+        return self.is_owner and not self.is_paused and not is_anothers
+
+    @property
     def is_up(self) -> bool:
         return bool(self.channels and self.channels.is_up)
 
@@ -105,6 +111,10 @@ class Attachment:
             launch = await self._describe()
             if not self._lease.is_open:
                 await self._join()
+            if self._lease.refusal:  # A refusal must come while the present sandbox still runs.
+                raise SandboxError(self._lease.refusal, code=Code.REFUSED)
+            if self.is_detached:
+                check_detach(launch.claim.ceilings)
             await self._end_sandbox(for_good=False)
             await asyncio.to_thread(self.history.restarting)
             self.record = msgspec.structs.replace(self.record, restarts=self.record.restarts + 1)
@@ -150,6 +160,8 @@ class Attachment:
         launch = await self._describe()
         if not self._lease.is_open:
             await self._join()
+        if self._lease.refusal:  # That lease is about to end, and this process's own supervisor can do it.
+            self._lease.close()
         await self._begin(launch, checkpoint=Origin(self.id, mark.checkpoint))
         await asyncio.to_thread(self.history.skip_to_end)
 

@@ -174,7 +174,7 @@ class Kernel:
 
     @property
     def ends_with_handle(self) -> bool:
-        return bool(self._attachment and self._attachment.is_owner and not self._attachment.is_paused)
+        return bool(self._attachment and self._attachment.ends_with_handle)
 
     async def close(self, for_good: bool = True) -> None:
         self._closing = self._closing or asyncio.create_task(self._close(for_good))

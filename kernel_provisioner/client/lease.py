@@ -5,8 +5,9 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -56,6 +57,7 @@ class Lease:
 
     def __init__(self, state: Path) -> None:
         self.status: int | None = 0  # The last sandbox's exit status, or None while one runs.
+        self.refusal: str | None = None  # Why the supervisor that it has joined would refuse a launch.
         self._detached = False
         self._state = state
         self._link: Link[ToClient] | None = None
@@ -80,8 +82,8 @@ class Lease:
         for home in addresses.supervisors(self._state):
             self.close()
             self._link = await asyncio.to_thread(_open_directly, home)
-            if self._link and isinstance(await self._ask(Join(kernel_id), _JOIN_PATIENCE), Joined):
-                self._launched = True
+            if self._link and isinstance(answer := await self._ask(Join(kernel_id), _JOIN_PATIENCE), Joined):
+                self._launched, self.refusal = True, answer.refusal
                 return True
         self.close()
         return False
@@ -152,12 +154,12 @@ class Lease:
     def close(self) -> None:
         if self._link:
             self._link.close()
-        self._link, self.status = None, self.status or 0
+        self._link, self.status, self.refusal = None, self.status or 0, None
 
     def _arrived(self) -> list[ToClient]:
         arrived = []
         try:
-            for event in self._link.ready() if self._link else ():
+            for event in _drained(self._link) if self._link else ():
                 arrived.append(event)
                 if isinstance(event, Started):
                     self.status = None
@@ -171,6 +173,12 @@ class Lease:
             self.status = 1 if self.status is None else self.status
             self.close()
         return arrived
+
+
+def _drained(link: Link[ToClient]) -> Iterator[ToClient]:
+    """All that has arrived. A hang-up behind the last message is noticed too."""
+    while events := list(islice(link.ready(), 1)):
+        yield from events
 
 
 async def _open(state: Path) -> Link[ToClient]:

@@ -131,6 +131,7 @@ class Started(Event, frozen=True):
 class Joined(Event, frozen=True):
     detached: bool
     running: bool
+    refusal: str | None = None  # Why this client cannot launch on the lease, if it cannot.
 
 
 class Exited(Event, frozen=True):

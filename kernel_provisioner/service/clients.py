@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from .. import audit
 from ..audit.store import is_live
-from ..errors import SandboxError
+from ..errors import Code, SandboxError
 from ..ipc import sockets
 from ..ipc.framing import BadMessage
 from ..ipc.link import Link, LinkClosed
@@ -86,7 +86,10 @@ class _Clients:
     def accept(self, connection: socket.socket) -> None:
         if len(self._supervisor.clients) >= _MAX_CONNECTIONS or peer_of(connection).uid != self._caller.uid:
             return connection.close()
-        self._supervisor.open_lease(Link(connection, "client", service.FromClient), self._handle)
+        is_alike = Identity.of_peer(connection) == self._caller
+        client = self._supervisor.open_lease(Link(connection, "client", service.FromClient), self._handle)
+        if not is_alike:
+            client.refusal = "This sandbox has the groups of another process. Restart it from such a one."
 
     def _handle(self, client: Client, request: service.FromClient) -> None:
         try:
@@ -119,8 +122,8 @@ class _Clients:
                 "root is the service's administrator, and has no kernels in it. Do this as an ordinary "
                 "user. To stop the service itself, send it SIGTERM, as `systemctl stop` does."
             )
-        if isinstance(request, Launch) and Identity.of_peer(client.link.socket) != self._caller:
-            raise SandboxError("This sandbox has the groups of another process. Restart it from such a one.")
+        if isinstance(request, Launch) and client.refusal:
+            raise SandboxError(client.refusal, code=Code.REFUSED)
         if (isinstance(request, Launch) and client.lease.launching) or (
             isinstance(request, service.CollectGarbage) and self._collections >= _MAX_COLLECTIONS
         ):

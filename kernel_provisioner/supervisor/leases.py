@@ -18,6 +18,7 @@ class Client:
     link: Link[Any]
     lease: "Lease"
     owns: bool = True
+    refusal: str | None = None  # Why it may not launch, if it may not.
     process: Process | None = None  # A fork may keep the connection open after this client's death.
 
 

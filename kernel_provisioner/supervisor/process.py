@@ -174,7 +174,7 @@ class Supervisor:
         lease.clients.add(client)
         if lease.warden:
             lease.warden.link.tell(launch.Connected(client.process.pid if client.process else None))
-        client.link.tell(launch.Joined(lease.detached, lease.warden is not None))
+        client.link.tell(launch.Joined(lease.detached, lease.warden is not None, client.refusal))
 
     def _begin_launch(self, lease: Lease, command: launch.Launch) -> None:
         self._end_launch(lease)

@@ -230,6 +230,7 @@ def test_ceilings_grant_no_detaching_unless_they_say_so(tmp_path, monkeypatch):
         admin.write_text("[ceilings]\ndetach = false")
         with pytest.raises(SandboxError, match="detach = true"):
             box.restart()
+        assert box.run("1").ok
         box.close()
     admin.write_text('[ceilings]\ndetach = "no"')
     with pytest.raises(SandboxError, match="detach: write true or false"):

@@ -101,8 +101,12 @@ def test_a_paused_sandbox_outlasts_its_owner_and_a_killed_supervisor_but_not_its
     assert box.run(CHECK).text == "(41, 's', 'p')" and not sandboxes.get(box.id).status.detached
     box.pause()
     box_id, project = box.id, box.project
-    del box
+    sandboxes.stop_all()
+    other = Sandbox.connect(box_id)
+    del box  # It is no longer the owner.
     gc.collect()
+    assert other.run("x").text == "41"
+    other.pause()
     eventually(lambda: not [each for each in sandboxes.running() if each.id == box_id])
     assert shown(box_id)["state"] == "paused"
     command("kill", box_id)

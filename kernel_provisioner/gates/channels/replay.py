@@ -26,6 +26,7 @@ class Kept:
     messages: list[list[bytes]] = field(default_factory=list)
     size: int = 0
     cut: bool = False
+    replied: bool = False
 
 
 class Replays:
@@ -49,10 +50,12 @@ class Replays:
         """Returns False for a cell's first output that is left out, and for a reply that is."""
         if (kept := self._cells.get(str(message.parent.get("msg_id")))) is None:
             return True
+        is_reply = message.type == "execute_reply" and not kept.replied
+        kept.replied |= is_reply
         size, closing = sum(map(len, parts)) + _OVERHEAD, message.type in _CLOSING
         if kept.size + size > MAX_SIZE + _MAX_CLOSING * closing or (kept.cut and not closing):
             was_cut, kept.cut = kept.cut, True
-            return was_cut and message.type != "execute_reply"
+            return was_cut and not is_reply
         self.insert(kept.id, parts)
         return True
 
