@@ -14,7 +14,7 @@ from . import wire
 from .reading import Reading
 from .staged.view import Folder, View
 from .tracked.stand_ins import StandIns
-from .tree import Node, Share, Tree
+from .tree import Node, Share, Tree, kind_bits
 from .watch import Watch
 
 _MAX_LISTED = 200_000  # Entries kept for listings under way, besides the latest listing.
@@ -123,7 +123,9 @@ class Listings:
             for entry in entries:
                 kind, name = _kind(entry), entry.name
                 if hiding(above + name, kind == stat.S_IFDIR) is None:
-                    listing.append((_offset(name), entry.inode() ^ device, kind, name, True))
+                    listing.append(
+                        (_offset(name), entry.inode() ^ device ^ kind_bits(kind), kind, name, True)
+                    )
                 elif stand_in := self._stand_ins.listed(node.share, above + name):
                     listing.append((_offset(name), *stand_in, name, False))
         return listing
@@ -136,7 +138,7 @@ class Listings:
                 number = entry.inode()
                 with suppress(OSError):  # The folder can be listed, but not entered.
                     number = self._tree.number(entry.stat(follow_symlinks=False).st_dev, number)
-                listing.append((_offset(name), number, kind, name, True))
+                listing.append((_offset(name), number ^ kind_bits(kind), kind, name, True))
             elif stand_in := self._stand_ins.listed(share, join(path, name)):
                 listing.append((_offset(name), *stand_in, name, False))
         return listing

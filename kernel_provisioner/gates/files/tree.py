@@ -28,6 +28,15 @@ def inode_of(status: os.stat_result) -> Inode:
     return status.st_dev, status.st_ino
 
 
+def kind_bits(mode: int) -> int:
+    """A part of each inode number that the guest sees.
+
+    A filesystem may give a deleted file's number to a new link of the same name. gVisor would take that
+    for one file whose kind has changed, and crash.
+    """
+    return ((mode ^ stat.S_IFREG) & 0o170000) << 38
+
+
 def checked_path(path: str) -> str:
     if len(path) > wire.MAX_PATH or (len(path) > MAX_DEPTH and path.count("/") >= MAX_DEPTH):
         raise wire.error(errno.ENAMETOOLONG)
@@ -267,7 +276,8 @@ class Tree:
             self._passed[new], self._passed[old] = self.number(*old), self._last_id | 1 << 54
 
     def attributes(self, status: os.stat_result) -> bytes:
-        return wire.attributes(status, self.number(status.st_dev, status.st_ino), self.owner)
+        number = self.number(status.st_dev, status.st_ino) ^ kind_bits(status.st_mode)
+        return wire.attributes(status, number, self.owner)
 
     def _new(self, share: Share, parent: Node | None, name: str, status: os.stat_result) -> Node:
         self._last_id += 1
