@@ -58,6 +58,12 @@ class Index(Struct):
             self.before[cell + 1] = self.latest = listed.checkpoint.id
             self.taken_back = listed.taken_back + ([(last + 1, cell)] if cell > last else [])
 
+    def move_label(self, label: str, to: str | None) -> None:
+        for each in self.listed:
+            point = each.checkpoint
+            if point.id == to or (point.automatic and point.label == label):
+                each.checkpoint = msgspec.structs.replace(point, label=label if point.id == to else None)
+
     def remove(self, id: str) -> None:
         self.listed = [each for each in self.listed if each.checkpoint.id != id]
         self.before = {cell: each for cell, each in self.before.items() if each != id}

@@ -37,6 +37,7 @@ class FileTables(Done, frozen=True):
 class GateTables(Struct, frozen=True):
     network: NetworkTables
     files: FileTables
+    growth: int = 0  # Of the project, which counts against `disk`.
 
 
 class Origin(Struct, frozen=True):
@@ -136,4 +137,11 @@ class Drop(Request[Done], frozen=True):
     wanted: str
 
 
-ToJob = BeginSave | SaveFrozen | FinishSave | Unpack | UndoTo | PutBack | Arrive | AbandonFork | Drop
+class Label(Request[Done], frozen=True):
+    """Take a label from the automatic checkpoints that have it, and give it to this one."""
+
+    checkpoint: str | None
+    label: str
+
+
+ToJob = BeginSave | SaveFrozen | FinishSave | Unpack | UndoTo | PutBack | Arrive | AbandonFork | Drop | Label

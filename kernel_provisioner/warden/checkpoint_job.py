@@ -82,6 +82,9 @@ class _Job:
                     if (id := index.find(wanted).checkpoint.id) == index.paused:
                         raise SandboxError("The kernel is paused in that checkpoint. Resume it first.")
                     index.remove(id)
+            case messages.Label(id, label):
+                with self._writing(), self._store.changing() as index:
+                    index.move_label(label, id)
             case _:
                 assert_never(request)
         return Done()
@@ -118,6 +121,7 @@ class _Job:
             for name, entries in manifest.trees.items():  # The present files go only if these are sound.
                 for blob in trees.changed(places[name], entries) if name in places else ():
                     packs.check(blob)
+            remove_tree(self._store.folder / "image")  # A restore that has failed may have left its files.
             folder = private_directory(self._store.folder / "image" / secrets.token_hex(4))
             self._stack.callback(remove_tree, folder)
             for name, blob in manifest.image.items():

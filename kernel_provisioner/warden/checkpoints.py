@@ -125,8 +125,7 @@ class Checkpoints:
         async def work() -> Checkpoint:
             if not self._paused:
                 async with self.holding():
-                    checkpoint = await self._save(None, automatic=True, pauses=True)
-                    mark(checkpoint)  # If this fails, the guest runs on.
+                    checkpoint = await self._save(None, automatic=True, mark=mark)
                     await self._end_guest()
                     self._paused = checkpoint
                     self._record("pause", checkpoint)
@@ -217,8 +216,20 @@ class Checkpoints:
         return messages.FinishSave(recorder.last_cell, label, automatic, recorder.log.records, tables, pauses)
 
     async def _save(
-        self, label: str | None, automatic: bool, pauses: bool = False, spared: str | None = None
+        self,
+        label: str | None,
+        automatic: bool,
+        mark: Callable[[Checkpoint], None] | None = None,
+        spared: str | None = None,
     ) -> Checkpoint:
+        """With ``mark`` this is a pause. Its guest runs on only if it fails: a resume would repeat that."""
+
+        async def keep(tables: messages.GateTables) -> None:
+            finish = self.finishing(label, automatic, tables, pauses=bool(mark))
+            checkpoint = self.saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)
+            if mark:
+                mark(checkpoint)
+
         calls = self._context.ports.calls.count  # The API opens these streams again by itself.
         held = await self._sandbox.agent.ask(agent.Inspect(), self._sandbox.patience)
         with self.saving.job() as job:
@@ -226,11 +237,13 @@ class Checkpoints:
                 messages.BeginSave(held.memory, held.mapped, held.shared, held.opened, spared), JOB_PATIENCE
             )
             try:
-                tables, _ = await self.saving.save(job, asked=True)
+                tables, _ = await self.saving.save(job, asked=True, keep=keep if mark else None)
             finally:
                 self._tell_of_cut(held.connections - calls)
-            finish = self.finishing(label, automatic, tables, pauses)
-            return self.saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)
+            if not mark:
+                await keep(tables)
+        assert self._latest
+        return self._latest
 
     def _tell_of_cut(self, count: int) -> None:
         if count > 0:
@@ -284,7 +297,12 @@ class Checkpoints:
                 self._record("resume", paused)
 
     async def _undo(self, unpacked: Unpacked, force: bool, dry_run: bool = False) -> Undone:
-        return await self.saving.ask_job(messages.UndoTo(unpacked.tables.files.positions, force, dry_run))
+        files = await self.saving.ask_job(messages.UndoTo(unpacked.tables.files.positions, force, dry_run))
+        if not (dry_run or files.conflicts):  # The project's part of `disk` goes back with its files.
+            carried, then = self._context.carried, unpacked.tables.growth
+            carried.growth = max(carried.growth, then) if files.left or files.warnings else then
+            self._context.save_carried()
+        return files
 
     async def _save_present(self, target: Checkpoint, force: bool) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint that takes a rewind back, or else a warning."""
@@ -319,6 +337,11 @@ class Checkpoints:
                 raise
             about = {"outcome": "ok", "forced": force, "files": files.count}
             self._record("rewind", target.checkpoint, **about, previous=previous and previous.id)
+            if not (previous and previous.label):  # The label must not lead to before an earlier rewind.
+                with ignoring(_log, "label the present", SandboxError):
+                    await self.saving.ask_job(
+                        messages.Label(previous.id if previous else None, BEFORE_REWIND)
+                    )
         files = messages.Undone([], files.restored, files.left, files.warnings + warnings, files.count)
         return control.Rewound(files, target.checkpoint, previous)
 

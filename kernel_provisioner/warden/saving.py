@@ -10,8 +10,8 @@ import logging
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ..errors import Code, GuestFault, SandboxError
@@ -64,10 +64,16 @@ class Saving:
         for reader in readers:
             reader.add_done_callback(on_closed)
 
-    async def save(self, job: Link[None], asked: bool) -> tuple[messages.GateTables, int]:
+    async def save(
+        self,
+        job: Link[None],
+        asked: bool,
+        keep: Callable[[messages.GateTables], Awaitable[None]] | None = None,
+    ) -> tuple[messages.GateTables, int]:
         """Returns the gates' tables, and how many connections were cut. The guest goes on if this fails.
 
-        A save that nobody ``asked`` for cuts no connection, and waits only briefly for a busy guest.
+        A save that nobody ``asked`` for cuts no connection, and waits only briefly for a busy guest. Once
+        ``keep`` has succeeded the guest stays frozen, and the caller must end it.
         """
         sandbox, patience = self._sandbox, self._sandbox.patience
         readiness = patience / 10 if asked else patience / 300
@@ -83,13 +89,17 @@ class Saving:
                 await self._save_frozen(job)
                 network = await sandbox.network.ask(gates.SaveNetwork(), patience)
                 files = await sandbox.files.ask(gates.SaveFiles(), patience)
+                tables = messages.GateTables(network, files, self._context.carried.growth)
+                if keep:
+                    await keep(tables)
+                    return tables, connections
             except SandboxError:
                 await self._needed(self._thaw(None))
                 raise
             await self._needed(self._thaw(None))
         finally:
             sandbox.agent.release()
-        return messages.GateTables(network, files), connections
+        return tables, connections
 
     async def _needed(self, step: Awaitable[None]) -> None:
         """Take a step without which the kernel cannot go on."""
@@ -147,7 +157,8 @@ class Saving:
             gate, publishes = self._context.gate, asyncio.Event()
             gate.on_held = lambda _: publishes.set()
             self.read(sandbox.kernel, gate.attach(sandbox.kernel))
-            await publishes.wait()
+            with suppress(TimeoutError):  # A thread that holds the interpreter's lock for long is no fault.
+                await asyncio.wait_for(publishes.wait(), sandbox.patience / 6)
         await sandbox.agent.direct.request(agent.ReleaseOutput(restored))
 
     async def restore(self, origin: messages.Origin, unpacked: messages.Unpacked, project: bool) -> None:

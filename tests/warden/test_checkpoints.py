@@ -100,6 +100,41 @@ def test_a_kernel_that_is_busy_in_the_background_is_left_alone(box):
     box.rewind(box.checkpoint())
 
 
+def test_a_kernel_that_gets_busy_during_a_save_lives_on(box):
+    hog = "ctypes.PyDLL(None).system, b'until [ -e go ]; do sleep 0.2; done'"  # It keeps the GIL.
+    value(box, "import asyncio, ctypes, signal; loop = asyncio.get_running_loop(); x = 8")
+    value(box, f"loop.add_signal_handler(signal.SIGCONT, {hog})")
+    box.checkpoint()
+    (box.project / "go").touch()
+    assert value(box, "loop.remove_signal_handler(signal.SIGCONT); x") == 8
+
+
+def test_nothing_runs_between_a_pause_and_its_resume_and_a_rewind_from_it_is_taken_back(box):
+    point = box.checkpoint()
+    count = "n=0; until [ -e enough ]; do n=$((n+1)); echo $n >> counted; sleep 0.02; done"
+    value(box, f"import subprocess; counter = subprocess.Popen({count!r}, shell=True); x = 'paused'")
+    box.pause()
+    value(box, "time.sleep(0.2); open('enough', 'w').close(); counter.wait()")
+    counted = [*map(int, (box.project / "counted").read_text().split())]
+    assert counted == [*range(1, len(counted) + 1)]
+    box.pause()
+    box.rewind(point)
+    box.rewind("before the rewind")
+    assert value(box, "x") == "paused"
+
+
+def test_the_use_of_the_disk_goes_back_with_the_files(sandbox_home):
+    with Sandbox(disk="4MiB", **LIGHT) as box:
+        fill, empty = "import pathlib; pathlib.Path('{}').write_bytes(b'x' * (3 << 20))", box.checkpoint()
+        value(box, fill.format("a"))
+        box.rewind(empty)
+        value(box, fill.format("b"))
+        full = box.checkpoint()
+        value(box, "pathlib.Path('b').unlink()")
+        box.rewind(full)
+        assert not box.run(fill.format("c")).ok
+
+
 def test_a_socket_that_could_not_be_restored_is_named(box):
     port = value(box, "server = socket.create_server(('198.18.0.1', 0)); server.getsockname()[1]")
     with pytest.raises(SandboxError, match=rf"TCP socket \(port {port}\)"):

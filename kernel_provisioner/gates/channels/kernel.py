@@ -72,7 +72,7 @@ class Kernel:
         writer = self._writers[channel]
         if writer.transport.get_write_buffer_size() > _MAX_BACKLOG:
             raise GuestFault("The kernel does not read its requests.")
-        if not writer.is_closing():
+        if not (self.is_left or writer.is_closing()):
             writer.write(zmtp.encode(_UNSIGNED.pack(message)))
 
     async def messages(self, channel: str) -> AsyncIterator[Message]:
