@@ -75,6 +75,7 @@ class RemoteWorker:
 
     def __init__(self, link: Link[None], workers: RemoteWorkers, cgroup: Cgroup, folder: Path | None) -> None:
         self._link, self._workers, self._cgroup, self._folder = link, workers, cgroup, folder
+        self._beats = False
 
     def call(self, request: Request[R]) -> R:
         timeout = _TIMEOUTS.get(type(request), _STEP)
@@ -88,7 +89,8 @@ class RemoteWorker:
             raise SandboxError(
                 "The process that acts for you in the service has ended, or stalled."
             ) from error
-        if isinstance(request, messages.LayOut):
+        if isinstance(request, messages.LayOut) and not self._beats:  # Each rewind lays it out again.
+            self._beats = True
             _beat()
         return reply
 

@@ -64,6 +64,9 @@ async def _save_if_cheap(context: Context, pace: Pace) -> None:
     held = await context.sandbox.agent.ask(Inspect(), context.sandbox.patience)
     if held.connections:
         raise SandboxError("It would have cut an open connection.")
+    limit = context.claim.policy.memory  # What the runtime writes counts against it, until it is on the disk.
+    if limit and context.sandbox.cgroup.usage().memory + held.memory > limit:
+        raise SandboxError("The sandbox is too close to its memory limit.")
     if not pace.allows(held.memory):
         raise SandboxError(f"Saving {show_size(held.memory >> 20 << 20)} would keep a cell waiting.")
     with checkpoints.saving.job() as job:

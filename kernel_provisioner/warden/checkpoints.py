@@ -200,6 +200,8 @@ class Checkpoints:
             if time.monotonic() > deadline:
                 raise SandboxError("A cell is running. Wait for it, or interrupt it.", code=Code.REFUSED)
             await asyncio.sleep(0.01)
+        if not self._paused and (exhausted := context.clocks.exhaustion()):
+            raise SandboxError(exhausted, code=Code.REFUSED)
         self._settled.clear()
         context.feed(Progress.SAVE_BEGAN)
         try:

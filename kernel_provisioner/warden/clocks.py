@@ -119,6 +119,13 @@ class Clocks:
             return Stop("KeyboardInterrupt", "The cell was stopped before it began.")
         return None if self._over_since is None else self._task_trip(request).stop
 
+    def exhaustion(self) -> str | None:
+        """What to say if the task has no time left. Any use of the CPU then ends the sandbox."""
+        if self._over_since is None:
+            return None
+        gap = show_duration(self._policy.task_gap)
+        return f"The task has used up `task_timeout`. Extend it, or try again after a pause of {gap}."
+
     def extend_task(self, seconds: float) -> None:
         if self.task_timeout is not None:
             self.task_timeout += seconds

@@ -183,8 +183,11 @@ class Saving:
 
     async def _wake(self, restoration: agent.Restoration) -> None:
         sandbox = self._sandbox
+        # A hostile guest runs while it keeps this answer back, and a new warden's clocks have not yet begun.
+        memory = self._context.claim.policy.memory
+        loading = min(JOB_PATIENCE, sandbox.patience * (2 + (memory >> 30))) if memory else JOB_PATIENCE
         try:
-            await sandbox.agent.direct.ask(agent.Hello(), JOB_PATIENCE)
+            await sandbox.agent.direct.ask(agent.Hello(), loading)
             async with asyncio.timeout(sandbox.patience):
                 await self._unless_broken(self._thaw(restoration))
                 if not self._context.lifecycle.served:

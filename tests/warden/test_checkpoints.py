@@ -332,6 +332,16 @@ def test_automatic_checkpoints_and_the_command(start, sandbox_home, project):
     server.close()
 
 
+def test_a_save_does_not_take_a_sandbox_past_its_memory_or_its_task(start):
+    kernel = start(memory="300MiB", **LIGHT)
+    kernel.value("import os; x = os.urandom(130 << 20)")
+    eventually(lambda: "too close to its memory limit" in str(kernel.status()["checkpoints_note"]))
+    with Sandbox(task_timeout=0.5, **LIGHT) as box:
+        assert box.run("import time; time.sleep(20)").error.name == "TaskTimeout"
+        with pytest.raises(SandboxError, match="used up `task_timeout`"):
+            box.pause()
+
+
 def test_no_output_or_request_is_lost_and_widgets_follow(start):
     kernel = start(checkpoints="manual", **LIGHT)
     kernel.value("import ipywidgets, sys, threading, time; early = ipywidgets.IntSlider(3)")
