@@ -111,7 +111,8 @@ class _Job:
                 raise SandboxError(
                     "A fork would share what `persist` keeps with its parent. Turn `persist` off."
                 )
-            if request.kernel == at.claim.id and (STAGED in manifest.trees) != bool(at.layer):
+            was_staged = STAGED in manifest.trees  # Only a fork may gain a layer, and none may lose one.
+            if was_staged != bool(at.layer) and (was_staged or request.kernel == at.claim.id):
                 raise SandboxError("It was taken with another value of `project_mode`.")
             if at.layout:
                 _check_shares(manifest, at.layout)
@@ -136,6 +137,11 @@ class _Job:
             manifest = source.manifest(index.find(request.origin.checkpoint))
             _check_shares(manifest, layout)
             is_own = request.origin.kernel == self._at.claim.id
+            if not (is_own or self._at.layer) and (roots := _writable(layout)):
+                raise SandboxError(
+                    f"A fork would share {roots[0]} with its parent, because only a sandbox with a writable "
+                    "project can stage its changes. Make that mount read-only."
+                )
             for place in (each for each in manifest.opened if is_own and not os.path.lexists(each)):
                 raise SandboxError(f"It had {os.fsdecode(place)!r} open, which is gone. Put that back first.")
             for name, path in layout.saved.items():
@@ -154,8 +160,7 @@ class _Job:
             view = private_directory(self._store.folder / "image" / STAGED)
             self._stack.callback(remove_tree, view)
             trees.put_back(view, manifest.trees[STAGED], packs)
-        roots = [share.path for share in layout.shares if share.writable and share.area != "scratch"]
-        positions = manifest.gate_tables.files.positions
+        roots, positions = _writable(layout), manifest.gate_tables.files.positions
         staged.seed(at.state, at.claim.id, parent, roots, positions, view, at.claim.policy.disk)
 
     def _undo(self, request: messages.UndoTo) -> messages.Undone:
@@ -171,6 +176,10 @@ class _Job:
             [each.to_json() for each in changes[:_MAX_LISTED]] for changes in (result.restored, result.left)
         )
         return messages.Undone([], restored, left, result.gaps, len(result.restored))
+
+
+def _writable(layout: Layout) -> list[str]:
+    return [share.path for share in layout.shares if share.writable and share.area != "scratch"]
 
 
 def _check_shares(manifest: Manifest, layout: Layout) -> None:

@@ -178,6 +178,14 @@ def test_a_fork_gains_no_time_or_host_and_outlives_its_parents_temporary_project
     asyncio.run(main())
 
 
+def test_a_fork_never_writes_to_its_parents_mount(project, tmp_path):
+    (results := tmp_path / "results").mkdir()
+    with Sandbox(project, project_mode="ro", mounts=[f"{results}:rw"], preload="off", pool_size=0) as box:
+        with pytest.raises(SandboxError, match=f"would share {results} with its parent"):
+            box.fork()
+        assert box.run(f"open('{results}/a', 'w').close()").ok
+
+
 def test_a_notebooks_paused_kernel_outlasts_its_supervisor_and_then_jupyter(start, sandbox_home):
     kernel = start(preload="off")
     kernel.run(STATE)
