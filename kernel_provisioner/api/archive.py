@@ -20,6 +20,7 @@ from typing import IO
 
 from ..policy import show_size
 from ..system.paths import remove_tree
+from ..undo.tree import TEMPORARY
 from .calls import BadAnswer
 from .results import Transfer
 
@@ -73,10 +74,13 @@ def frames_of_path(path: str) -> Generator[Frame, None, None]:
 
 def _frames_of(fd: int, name: str, top: str) -> Iterator[Frame]:
     try:
-        mode = os.fstat(fd).st_mode
+        mode = (status := os.fstat(fd)).st_mode
         if stat.S_ISREG(mode):
             with open(fd, "rb", buffering=0, closefd=False) as file:
                 yield from frames_of_file(file, b"X" if mode & stat.S_IXUSR else b"F", name)
+                if max(file.tell(), os.fstat(fd).st_size) < status.st_size:
+                    where = os.path.join(top, name) if name else top
+                    raise OSError(errno.ESTALE, "It was cut short while it was being read", where)
             return
         if not stat.S_ISDIR(mode):
             raise OSError(errno.EINVAL, "Not a regular file or a folder", os.path.join(top, name))
@@ -156,8 +160,8 @@ class Unpacker(Receiver):
         with ExitStack() as made:
             self._parent = os.open(self._destination.parent, _FOLDER)
             made.callback(os.close, self._parent)
-            # The destination may be in the project, where the sandbox can rename folders and make links.
-            folder = Path(tempfile.mkdtemp(prefix=".download-", dir=f"/proc/self/fd/{self._parent}"))
+            # The destination may be in a project. This prefix hides the folder from every sandbox there.
+            folder = Path(tempfile.mkdtemp(prefix=TEMPORARY, dir=f"/proc/self/fd/{self._parent}"))
             made.callback(remove_tree, Path(f"/proc/{os.getpid()}/fd/{self._parent}", folder.name))
             self._staging = os.open(folder.name, _FOLDER, dir_fd=self._parent)
             made.callback(os.close, self._staging)

@@ -299,7 +299,9 @@ class AsyncSandbox(AsyncListing):
     async def upload(self, source: Place, path: PathName, *, timeout: Duration = None) -> Transfer:
         """Copy a file or a folder of the host's, or the rest of an open binary file, to ``path``."""
         inside, call = self._inside(path), partial(self._transfer, "upload", timeout)
-        return await transfers.upload(self._streams, call, transfers.frames_of(source), inside)
+        frames = transfers.frames_of(source)
+        transfers.check_apart(source, inside, self._kernel.launch.claim)
+        return await transfers.upload(self._streams, call, frames, inside)
 
     async def download(
         self, path: PathName, destination: Place, *, max_size: Size = "10GiB", timeout: Duration = None

@@ -7,9 +7,12 @@ import socket
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import closing, suppress
 from itertools import chain
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from ..errors import SandboxError
+from ..policy.mounts import Mount
+from ..protocol.launch import Claim
 from . import archive, arguments, calls
 from .archive import HEAD, MAX_FRAME, Frame, Receiver, Tally
 from .arguments import PathName
@@ -31,6 +34,26 @@ def frames_of(source: Place) -> Generator[Frame, None, None]:
     if hasattr(source, "read"):
         return archive.frames_of_file(source)  # type: ignore[arg-type]
     return archive.frames_of_path(arguments.path(source, "source"))
+
+
+def check_apart(source: Place, path: str, claim: Claim) -> None:
+    """Where the sandbox writes to the host's own files, it would empty a source that is still being read."""
+    mode, target = claim.policy.project_mode, Path(os.path.realpath(path))
+    shared = [each.path for each in map(Mount.read, claim.policy.mounts) if each.writable]
+    shared += [claim.project] if claim.project and mode == "rw" else []
+    if mode == "staged" or not any(map(target.is_relative_to, shared)):
+        return
+    try:
+        status = os.stat(source if isinstance(source, str | os.PathLike) else source.fileno())
+    except (OSError, AttributeError):  # It is missing, which is raised later, or is no file of the host's.
+        return
+    for each in (target, *target.parents):
+        with suppress(OSError):
+            if os.path.samestat(status, each.stat()):
+                raise ValueError(
+                    f"path: the sandbox's {path} is the source itself, or lies in it. The sandbox sees the "
+                    "project and the mounts as they are, so their files need no upload."
+                )
 
 
 def receiver_for(destination: Place, max_size: int, path: str) -> Receiver:

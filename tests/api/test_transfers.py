@@ -166,3 +166,28 @@ def test_names_depth_and_the_disk_are_bounded_like_bytes(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="of the disk free"):
         unpack(tmp_path / "out", [(b"F", b""), *[(b"B", bytes(archive.MAX_FRAME))] * 100], 1 << 30)
     assert tree(tmp_path) == {}
+
+
+def test_an_upload_never_empties_its_own_source(box, tmp_path):
+    (own := box.project / "own").mkdir()
+    (own / "data").write_bytes(data := os.urandom(4 << 20))
+    with open(own / "data", "rb") as file:
+        for source, path in (own / "data", "own/data"), (file, "own/data"), (own, "own"), (own, "own/copy"):
+            with pytest.raises(ValueError, match=r"path: .* is the source itself"):
+                box.upload(source, path)
+    assert tree(own) == {"data": (data, False)}
+    frames = archive.frames_of_path(str(own / "data"))
+    next(frames)
+    os.truncate(own / "data", 0)
+    with pytest.raises(OSError, match="cut short"):
+        list(frames)
+
+
+def test_a_download_into_the_project_is_out_of_the_sandboxes_reach_until_it_is_whole(box):
+    with closing(archive.Unpacker(str(box.project / "into/out"), 1 << 20, "any")) as unpacker:
+        unpacker.take(b"D", b"")
+        (name,) = os.listdir(box.project / "into")
+        # This link would lead out of the project once its folder had moved up.
+        assert box.shell(f"ln -s ../../.. into/{name}/top/up").exit_code
+        unpacker.finish()
+    assert tree(box.project / "into") == {"out": False}
