@@ -15,7 +15,7 @@ from ..undo.listing import in_order
 from ..undo.tree import ROOT, TEMPORARY, State, Tree, untouched
 from .layer import PROJECT, Layer
 from .part import Part
-from .versions import Version, digest_at, matches
+from .versions import Version, digest_at, is_copy, matches
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _changes(layer: Layer, part: Part) -> Iterator[StagedChange]:
         differing = [
             (path, part.taken.get(path), staged.get(path))
             for path in {*staged, *part.taken}
-            if not matches(part.taken.get(path), files, path, staged.get(path))
+            if not is_copy(part.taken.get(path), files, path, staged.get(path))
         ]
         store = layer.cells() if part.name == PROJECT else mount_store(layer.cells(), files.path)
         spans, moves = History(store).spans, _moves(files, differing)
@@ -52,7 +52,7 @@ def _changes(layer: Layer, part: Part) -> Iterator[StagedChange]:
             found = project.state(path)
             is_there = _is_same(files, project, path, after, found)
             kind = "added" if not before else "deleted" if not after else "modified"
-            if before and after and matches(_with_mode_of(after, before), files, path, after):
+            if before and after and is_copy(_with_mode_of(after, before), files, path, after):
                 kind = "mode"
             moved = moves.get(path) and shown_path(part, moves[path])
             shown = Change(

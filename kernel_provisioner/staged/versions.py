@@ -66,6 +66,12 @@ def digest_at(tree: Tree, path: str, state: State) -> str:
         return digest(fd, state.size)
 
 
+def is_copy(version: Version | None, files: Tree, path: str, state: State | None) -> bool:
+    """As ``matches``, for a staged name. After a file that went unread, any file there is a new one."""
+    went_unread = version and version.is_file and not version.digest
+    return not went_unread and matches(version, files, path, state)
+
+
 def matches(version: Version | None, tree: Tree, path: str, state: State | None) -> bool:
     """Whether the name that is in ``state`` holds this version. A new time alone makes no difference."""
     if version is None or state is None:

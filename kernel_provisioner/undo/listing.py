@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,8 +76,10 @@ def listed(store: Path, project: str, differences: list[Difference], private: se
         return (state.inode, state.size, state.mtime) if state and state.is_file else None
 
     whole = [one for one in differences if not one.in_place and identity(one.was) != identity(one.now)]
-    sources = {identity(one.was): one.path for one in whole if identity(one.was)}
-    arrivals = {identity(one.now): one.path for one in whole if identity(one.now)}
+    earlier = {identity(one.was): one for one in whole if identity(one.was)}
+    later = {identity(one.now): one for one in whole if identity(one.now)}
+    moves = [key for key in earlier if key in later and not _differ(store, project, earlier[key], later[key])]
+    sources, arrivals = ({key: side[key].path for key in moves} for side in (earlier, later))
     changes = []
     for one in sorted(differences, key=lambda one: one.path.split("/")):
         was, now = one.was, one.now
@@ -104,6 +106,23 @@ def listed(store: Path, project: str, differences: list[Difference], private: se
             )
         )
     return changes
+
+
+def _differ(store: Path, project: str, source: Difference, arrival: Difference) -> bool:
+    """A move is shown and patched without text, and the guest can edit a file and keep its size and time."""
+    was, now = source.was_contents, arrival.now_contents
+    assert source.was
+    if was.lost or now.lost or was == now:
+        return bool(was.lost and not now.lost)
+    with (
+        suppress(OSError),  # An undo has put the file back already.
+        closing(Tree.of_store(store, project)) as tree,
+        closing(Originals(store)) as originals,
+        reading(was, tree, originals) as one,
+        reading(now, tree, originals) as other,
+    ):
+        return not one.same(other, source.was.size)
+    return False
 
 
 def text_diff(change: Change) -> str:

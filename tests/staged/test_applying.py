@@ -263,3 +263,13 @@ def test_closed_files_and_folders(new_gate, project):
     assert gate.undo().complete and snapshot(project) == start
     gate.discard()
     assert os.listdir(gate.layer.view / "project/files") == []
+
+
+def test_a_large_file_that_is_replaced_with_its_size_and_time_is_a_change(new_gate, project, monkeypatch):
+    monkeypatch.setattr(taking, "MAX_COPIED_TO_DELETE", 1)
+    plant(project, FILES)
+    gate = new_gate()
+    gate.shell("echo A > new; touch -r a.txt new; chmod --reference a.txt new; mv new a.txt")
+    assert gate.diff() == {"a.txt": "modified"}
+    gate.apply()
+    assert (project / "a.txt").read_text() == "A\n"

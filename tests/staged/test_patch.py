@@ -35,7 +35,9 @@ def test_every_kind_of_change(new_gate, project, tmp_path, mode):
     lines = "".join(f"line {number}\n" for number in range(5000))
     names = "edit", "bare", "gone", "run", "both", "to-link", "to-folder", "emptied", "m/one", "m/two", "x/y"
     plant(project, {name: f"{name}\n" for name in names} | {"long": lines, "empty": "", "crlf": "a\r\nb\r\n"})
-    plant(project, {f"old/{name}": "old\n" for name in ODD} | {"swap1": "1\n", "swap2": "2\n"})
+    plant(
+        project, {f"old/{name}": "old\n" for name in ODD} | {"swap1": "1\n", "swap2": "2\n", "hushed": "h\n"}
+    )
     (project / "binary").write_bytes(random.Random(1).randbytes(3000))
     (project / "latin").write_bytes(b"caf\xe9\n")
     for name in ("link", "to-file"):
@@ -50,6 +52,7 @@ def test_every_kind_of_change(new_gate, project, tmp_path, mode):
         mv m n; chmod +x n/two; mkdir m; echo again > m/one; mv swap1 t; mv swap2 swap1; mv t swap2
         sed -i 's/line/LINE/; 7d' long; printf 'c\r\n' >> crlf; printf '\0' >> binary; echo é >> latin
         printf '\0\1' > new-binary; head -c 3000 /dev/zero | tr '\0' x > wide; echo '-- a/x' > dashes
+        mv hushed said; touch -r said t; printf H | dd of=said conv=notrunc; touch -r t said; rm t
         mkdir __pycache__; echo 1 > __pycache__/x.pyc
         """
     )

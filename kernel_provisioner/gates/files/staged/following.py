@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from ....staged.part import MAX_KEPT
-from ....staged.versions import Version, matches
+from ....staged.versions import Version, is_copy
 from ....storage.quota import BLOCK, Quota
 from ....system import locks
 from ....system.symlinks import join
@@ -133,7 +133,7 @@ class Following:
     def _release(
         self, share: Share, staged: Staged, path: str, version: Version, top: os.stat_result
     ) -> None:
-        if not matches(version, staged.files, path, staged.files.state(path)):
+        if not is_copy(version, staged.files, path, staged.files.state(path)):
             self._dirty[path] = version, top.st_ctime_ns
             return
         if version.is_folder:
