@@ -163,7 +163,7 @@ def _carry_out(layer: Layer, plan: _Plan, trial: Trial, cell: int) -> None:
         finally:
             recorder.settle()
             done = [each.path for each in plan.changes if each.path not in unfinished]
-            trial.remember_authored(part, [each.path for each in plan.operations if each.path in done])
+            trial.remember_authored(part, [each for each in done if each in last])
             rebase(part, plan.files, plan.project, done)
 
 
@@ -210,8 +210,9 @@ def _put_file(
             recorder.before_change(draft)
             with closing_fd(os.open(_DRAFT, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as fd:
                 copies.fill_from(plan.files, path, after, fd)
-                with suppress(OSError):  # Only root may give a file away.
-                    os.fchown(fd, *((was.uid, was.gid) if was else (-1, -1)))
+                for owner in ((-1, was.gid), (was.uid, -1)) if was else ():
+                    with suppress(OSError):  # Only root may give a file away, but a member keeps its group.
+                        os.fchown(fd, *owner)
                 os.fchmod(fd, stat.S_IMODE(copies.copied_mode(after.mode)))
         _check_unchanged(project, path, was)
         recorder.before_rename(draft, path)
