@@ -6,6 +6,7 @@ command, and input that the command does not read holds up nothing else. The gue
 
 import errno
 import os
+import queue
 import select
 import signal
 import socket
@@ -21,6 +22,9 @@ from .terminal import Terminal, in_foreground, write_all
 ESCAPE = b"\x1d"  # Ctrl-]
 
 _BLOCK = 1 << 18
+_MAX_WAITING = 4096  # Reads of the terminal that wait for the command. Each has 4 KiB at most.
+_ANSWERS = b"\x1b[?;0123456789Rcn"  # All that a terminal says to the queries that pass.
+_DROPPED = "The command did not read its input, and some of that was dropped."
 _BACKGROUND = 0.2  # Seconds between looks at whether a job in the background may read its terminal.
 
 
@@ -76,11 +80,17 @@ class StandardStreams:
             connection.shutdown(socket.SHUT_WR)
 
     def _copy_keys(self, connection: socket.socket) -> None:
+        """The escape must work even if the guest reads nothing, and has the terminal answer without end."""
+        waiting = queue.Queue[bytes](_MAX_WAITING)
+        threading.Thread(target=_send_keys, args=(waiting, connection), daemon=True).start()
         while keys := self._read():
-            for _ in b"" if keys.strip(ESCAPE) else keys:
+            typed = keys.translate(None, _ANSWERS)
+            for _ in b"" if typed.strip(ESCAPE) else typed:  # Pasted text may hold that byte too.
                 self._on_escape()
-            with suppress(OSError):  # The escape must work even if the guest has closed the stream.
-                connection.sendall(keys)
+            if not waiting.full():
+                waiting.put(keys)
+            elif _DROPPED not in self.failures:
+                self.failures.append(_DROPPED)
 
     def _read(self) -> bytes:
         """Raises OSError if the command is to get neither more input nor its end."""
@@ -116,6 +126,12 @@ class StandardStreams:
             self.outputs[name].set_result(None)
         else:
             self.outputs[name].set_result(count)
+
+
+def _send_keys(waiting: queue.Queue[bytes], connection: socket.socket) -> None:
+    while True:
+        with suppress(OSError):
+            connection.sendall(waiting.get())
 
 
 def _receive(connection: socket.socket) -> bytes:

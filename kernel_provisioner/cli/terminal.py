@@ -6,20 +6,24 @@ import signal
 import termios
 import threading
 import tty
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Self
 
 from .escapes import EscapeFilter
+
+# A write can be cut short. Another thread's text must not then complete the sequence that it had begun.
+_to_terminal = threading.Lock()
 
 
 def write_all(fd: int, data: bytes) -> None:
     """Another program that shares the descriptor may have made it non-blocking."""
     left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(fd, left) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
+    with _to_terminal if os.isatty(fd) else nullcontext():
+        while left:
+            try:
+                left = left[os.write(fd, left) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
 
 
 def in_foreground(fd: int) -> bool:

@@ -6,11 +6,14 @@ import signal
 import subprocess
 import sys
 import termios
+import threading
+import tty
 from contextlib import contextmanager
 
 import pexpect
 import pytest
 
+from kernel_provisioner.cli.terminal import write_all
 from kernel_provisioner.control import sandboxes
 from tests.kernels import PATIENCE, command, eventually
 
@@ -173,11 +176,12 @@ def test_a_shell_has_a_terminal_of_its_own_with_job_control():
 
 @pytest.mark.parametrize("how", ["escape", "killed"])
 def test_the_terminal_is_put_back_when_the_command_will_not_stop(how, sandbox_home):
-    with terminal("--", "sh", "-c", r"trap '' INT; printf '\033[?25lready'; sleep 600") as child:
+    with terminal("--", "sh", "-c", r"trap '' INT; stty raw; printf '\033[?25lready'; sleep 600") as child:
         child.expect("ready")
         assert termios.tcgetattr(child.child_fd) != child.usual
         if how == "escape":
-            child.send(b"\x1d" * 3)
+            answer = b"\x1b[1;1R"  # The command can ask for any number of these, and read none.
+            child.send(answer * 500_000 + (b"\x1d" + answer) * 3)
         else:
             with open(f"/proc/{child.pid}/task/{child.pid}/children") as children:
                 os.kill(int(children.read()), signal.SIGKILL)
@@ -190,6 +194,20 @@ def test_in_a_pipeline_the_terminal_shows_filtered_output_and_stays_as_it_is():
     script = r"cat; test -t 1 -a ! -t 0 && printf '\033[6n\033]0;title\007\033[1mend\n'"
     line = f"echo piped | {shlex.join([*RUN, 'sh', '-c', script])}"
     assert pexpect.run(shlex.join(["sh", "-c", line]), timeout=PATIENCE) == b"piped\r\n\x1b[1mend\r\n\x1b[m"
+
+
+def test_a_note_never_lands_inside_a_sequence():
+    (master, slave), shown = os.openpty(), b""
+    tty.setraw(slave)
+    os.set_blocking(slave, False)  # Each write is then cut short when the terminal is full.
+    texts = b"\x1b[m" * 100_000, b"]52;" * 100_000
+    for text in texts:
+        threading.Thread(target=write_all, args=(slave, text), daemon=True).start()
+    while len(shown) < sum(map(len, texts)):
+        shown += os.read(master, 1 << 16)
+    os.close(master)
+    os.close(slave)
+    assert all(text in shown for text in texts)
 
 
 def test_the_command_loads_neither_the_whole_api_nor_jupyter():
