@@ -2,11 +2,9 @@
 
 import asyncio
 import errno
-import inspect
 import io
-import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,10 +21,8 @@ from .forking import Plan
 from .history import Paths
 from .kernel import Kernel
 from .listing import AsyncListing, Labels, checked_labels
-from .outputs import Outputs, error_of
 from .processes import AsyncProcess
 from .results import (
-    CellError,
     Change,
     Checkpoint,
     FileInfo,
@@ -37,22 +33,17 @@ from .results import (
     Transfer,
     UndoResult,
 )
+from .running import Duration, Running, bounded, command_cell, of_shell
 from .settings import checked
 from .streams import Streams
 from .transfers import Place
 
 PathName = str | os.PathLike[str]
-Duration = float | str | None
 OnText = Callable[[str], object] | None
 OnOutput = Callable[[Output], object] | None
 
-MAX_CODE = 1 << 20  # Characters. All of them go into the audit log.
-MAX_ARGUMENTS = 2 << 20  # The same for a command that is a list. Linux takes this much by default.
-_NOTE = "[sandbox] "
-_MAX_NOTES = 20  # Held for the next result.
 
-
-class AsyncSandbox(AsyncListing):
+class AsyncSandbox(AsyncListing, Running):
     """A sandboxed Python kernel. It starts on entering ``async with``, and is destroyed on leaving it.
 
     The keywords are the settings, with the ``agent`` profile by default. Without ``project`` it works in an
@@ -135,7 +126,7 @@ class AsyncSandbox(AsyncListing):
         """
         callbacks = {"stdout": on_stdout, "stderr": on_stderr, "output": on_output}
         result, _ = await self._call(
-            Cell(_bounded(code), history=True).keep("run"), timeout, callbacks, pager=True
+            Cell(bounded(code), history=True).keep("run"), timeout, callbacks, pager=True
         )
         return result
 
@@ -155,9 +146,9 @@ class AsyncSandbox(AsyncListing):
         ``cwd`` starts at the project. ``env`` adds variables, and ``stdin`` is all of its input.
         """
         folder = self._inside("" if cwd is None else cwd, "cwd")
-        cell = _command_cell("shell", command, env, stdin, folder).keep("shell")
+        cell = command_cell("shell", command, env, stdin, folder).keep("shell")
         result, answer = await self._call(cell, timeout, {"stdout": on_stdout, "stderr": on_stderr})
-        return _of_shell(result, answer, folder)
+        return of_shell(result, answer, folder)
 
     async def result(
         self,
@@ -185,7 +176,7 @@ class AsyncSandbox(AsyncListing):
             return None
         events = await asyncio.to_thread(history.earlier_events, replayed.id)
         result = replace(result, cell=events.cell, events=events.records, events_cut=events.cut)
-        return _of_shell(result, answer, "") if replayed.kind == "shell" else result
+        return of_shell(result, answer, "") if replayed.kind == "shell" else result
 
     async def spawn(
         self,
@@ -200,7 +191,7 @@ class AsyncSandbox(AsyncListing):
         if (kept := arguments.size(max_output, "max_output", 1)) > processes.MAX_KEPT:
             raise ValueError(f"max_output can be up to {processes.MAX_KEPT >> 20} MiB. Send more to a file.")
         folder = self._inside("" if cwd is None else cwd, "cwd")
-        cell = _command_cell("spawn", command, env, stdin, folder, os.urandom(4).hex(), kept)
+        cell = command_cell("spawn", command, env, stdin, folder, os.urandom(4).hex(), kept)
         state, _ = await self._answer(cell, "spawn", lambda answer: calls.value(answer, processes.State, ""))
         return AsyncProcess(self._streams, state)
 
@@ -215,62 +206,6 @@ class AsyncSandbox(AsyncListing):
     async def interrupt(self) -> None:
         """Stop the call that is running, as a timeout would. Its error is ``KeyboardInterrupt``."""
         await self._kernel.interrupt()
-
-    async def _call(
-        self, cell: Cell, timeout: Duration, callbacks: Mapping[str, Any], pager: bool = False
-    ) -> tuple[Result, str]:
-        """The result, and the text of the reply's last page. With ``pager``, pages count as outputs."""
-        kernel, outputs = self._kernel, Outputs()
-
-        async def show(kind: str, content: dict[str, Any]) -> None:
-            if output := outputs.add(kind, content):
-                if kind == "stream":
-                    await _tell(callbacks.get(output["name"]), output["text"])
-                await _tell(callbacks.get("output"), output)
-
-        async with kernel.turn():
-            seconds, note = (None, None) if timeout is None else kernel.launch.timeout(timeout)
-            said, kernel.attachment.notes = [*kernel.attachment.notes, *filter(None, [note])], []
-            notes, self._notes = [*self._notes, *(f"{_NOTE}{each}\n" for each in said)], []
-            await kernel.begin(cell, seconds)
-            if notes:
-                await show("stream", {"name": "stderr", "text": "".join(notes)})
-            async for message in cell.published():
-                await show(message.type, message.content)
-            reply = cell.reply.content if cell.reply else {}
-            pages = [each["data"] for each in reply.get("payload", ()) if each["source"] == "page"]
-            pager |= isinstance(cell, Replayed) and cell.kind == "run"
-            room = kernel.launch.claim.policy.max_output
-            if pager and room is not None and len(str(pages)) > room:
-                await show("stream", {"name": "stderr", "text": f"{_NOTE}A page past max_output is cut.\n"})
-            else:
-                for page in pages if pager else ():
-                    await show("display_data", {"data": page, "metadata": {}})
-            error = error_of(reply, room) if reply.get("status") == "error" else None
-            if not error and reply.get("status") != "ok":
-                error = await self._unanswered()
-                await show(
-                    "error", {"ename": error.name, "evalue": error.value, "traceback": [error.traceback]}
-                )
-            events = await asyncio.to_thread(kernel.history.events, cell.id)
-        result = Result(
-            stdout=outputs.printed("stdout"),
-            stderr=outputs.printed("stderr"),
-            text=outputs.text(),
-            error=error,
-            exit_code=None,
-            images=outputs.images(),
-            cell=events.cell,
-            outputs=outputs.merged(),
-            events=events.records,
-            events_cut=events.cut,
-        )
-        return result, pages[-1].get("text/plain", "") if pages else ""
-
-    async def _unanswered(self) -> CellError:
-        if self._kernel.answers:
-            return _bare("NoReply", "The kernel did not say how the cell ended. If this goes on, restart it.")
-        return await asyncio.to_thread(self._kernel.history.ending)
 
     # Files
 
@@ -318,38 +253,6 @@ class AsyncSandbox(AsyncListing):
         """One folder's entries, by name."""
         entries: list[FileInfo] = await self._file_call(calls.listing, "list_files", path, calls.MAX_ENTRIES)
         return entries
-
-    def _inside(self, path: PathName, name: str = "path") -> str:
-        self._kernel.check_open()
-        return str(Path(self._kernel.launch.claim.cwd, _bounded(arguments.path(path, name))))
-
-    async def _file_call(
-        self,
-        read: Callable[[str, str], Any],
-        name: str,
-        path: PathName,
-        *more: int,
-        buffers: tuple[bytes, ...] = (),
-    ) -> Any:
-        cell = Cell(calls.code(name, self._inside(path), *more), history=False, buffers=buffers)
-        return (await self._answer(cell, name, lambda answer: read(answer, os.fspath(path))))[0]
-
-    async def _answer(
-        self, cell: Cell, name: str, read: Callable[[str], Any], timeout: Duration = None
-    ) -> tuple[Any, int | None]:
-        """What ``read`` makes of the cell's answer, and the cell's number. Notes go to the next result."""
-        result, answer = await self._call(cell, timeout, {})
-        notes = [line for line in result.stderr.splitlines(keepends=True) if line.startswith(_NOTE)]
-        try:
-            if result.error:
-                raise SandboxError(f"{name} failed. {result.error.name}: {result.error.value}")
-            value = read(answer)
-        except (OSError, SandboxError) as error:
-            for note in notes[:_MAX_NOTES]:
-                error.add_note(note.rstrip())
-            raise
-        self._notes = [*self._notes, *notes][:_MAX_NOTES]
-        return value, result.cell
 
     # Changes
 
@@ -459,39 +362,3 @@ class AsyncSandbox(AsyncListing):
         sandbox that has expired or that someone has killed stays ended.
         """
         await self._kernel.restart(keep_clocks)
-
-
-def _bounded(text: str, most: int = MAX_CODE) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"Expected a str, not {type(text).__name__}.")
-    if len(text) > most:
-        raise SandboxError(f"One call takes up to {most:,} characters. Put the data into a file.")
-    return text
-
-
-def _command_cell(name: str, command: Command, env: Variables, stdin: object, *more: str | int) -> Cell:
-    """The variables and the input are buffers, which keeps them out of the audit log."""
-    line, variables = arguments.command(command), arguments.variables(env, "env")
-    _bounded("".join(line), MAX_CODE if isinstance(line, str) else MAX_ARGUMENTS)
-    buffers = [json.dumps(variables).encode(), *([] if stdin is None else [arguments.data(stdin, "stdin")])]
-    if any(len(each) > calls.MAX_FILE for each in buffers):
-        raise ValueError(f"stdin and env can be up to {calls.MAX_FILE >> 20} MiB. Upload more as a file.")
-    return Cell(calls.code(name, line, *more), history=False, buffers=buffers)
-
-
-def _of_shell(result: Result, answer: str, folder: str) -> Result:
-    if result.error:  # Its traceback would show our code, not the caller's.
-        return replace(result, error=_bare(result.error.name, result.error.value))
-    try:
-        return replace(result, exit_code=calls.exit_code(answer, folder))
-    except (OSError, SandboxError) as error:
-        return replace(result, error=_bare("OSError", str(error)))
-
-
-def _bare(name: str, value: str) -> CellError:
-    return CellError(name, value, f"{name}: {value}")
-
-
-async def _tell(callback: Callable[[Any], object] | None, value: object) -> None:
-    if callback and inspect.isawaitable(told := callback(value)):
-        await told

@@ -15,12 +15,13 @@ from ..errors import SandboxError
 from . import arguments
 from .arguments import Command, Size, Variables
 from .asking import OnAsk, on_a_thread
-from .asynchronous import AsyncSandbox, Duration, OnOutput, OnText, PathName
+from .asynchronous import AsyncSandbox, OnOutput, OnText, PathName
 from .history import Paths
 from .kernel import CLOSED
 from .listing import Labels, Listing
 from .processes import Process
 from .results import Change, Checkpoint, FileInfo, Forward, Port, Result, Transfer, UndoResult
+from .running import Duration
 from .transfers import Place
 
 T = TypeVar("T")
