@@ -34,10 +34,11 @@ class Pace:
         self._slowness = seconds / (_FIXED + memory / _RATE)
 
 
-async def keep_saving(context: Context) -> None:
+async def keep_saving(context: Context, last_cell: int) -> None:
+    """``last_cell`` is the last that ran before this sandbox started."""
     claim, gate, checkpoints, pace = context.claim, context.gate, context.checkpoints, Pace()
     if claim.restart and not claim.checkpoint and not checkpoints.refusal:
-        await checkpoints.note_restart()
+        await checkpoints.note_restart(last_cell)
     while claim.policy.checkpoints == "auto" and not checkpoints.refusal and not context.lifecycle.ending:
         await checkpoints.due.wait()
         seen = None

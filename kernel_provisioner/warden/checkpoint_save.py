@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from .. import staged
 from ..backends.base import Machine
 from ..backends.snapshots import Snapshot
 from ..checkpoints import Manifest, Store, trees
-from ..checkpoints.pages import Blob, Damaged, PackWriter
+from ..checkpoints.pages import Blob, Damaged, PackReader, PackWriter
 from ..errors import Code, SandboxError
 from ..images.checksums import Watched
 from ..images.host import Image, within
@@ -209,6 +209,9 @@ class Save:
             msgspec.json.encode(request.tables),
             self._opened,
         )
+        with closing(PackReader(self._store.packs)) as packs:
+            for blob in manifest.blobs() if request.pauses else ():  # This is about to be the only copy.
+                packs.check(blob)
         about = request.cell, request.label, self._packs.added, time.time(), request.automatic, request.record
         checkpoint = messages.Checkpoint(self._id, *about)
         with self._store.changing() as index:

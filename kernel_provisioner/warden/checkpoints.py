@@ -164,10 +164,10 @@ class Checkpoints:
             self._record("resume", checkpoint)
         await self._arrive(None if is_fork else checkpoint)
 
-    async def note_restart(self) -> None:
-        """The next cell does not follow the last checkpoint, because this kernel has started anew."""
+    async def note_restart(self, cell: int) -> None:
+        """The kernel has started anew after ``cell``, so the next one does not follow the last checkpoint."""
         with ignoring(_log, "note the restart", SandboxError):
-            await self.operate("", self._arrive(None))
+            await self.operate("", self.saving.ask_job(messages.Arrive(None, cell)))
 
     # Their steps
 
@@ -328,6 +328,7 @@ class Checkpoints:
             previous, warnings = await self._save_present(target.checkpoint, force)
             target = await job.within(JOB_PATIENCE, unpacking)
             await self._end_guest()
+            paused_marks.remove(self._context.state, kernel)  # No resume may follow once files have moved.
             try:
                 files = await self._undo(target, force)
                 if files.conflicts:

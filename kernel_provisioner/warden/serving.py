@@ -70,7 +70,7 @@ class Serving:
         context.save_carried()
         context.spawn(self._limits.keep_time())
         context.spawn(self._await_shutdown())
-        context.spawn(keep_saving(context))
+        context.spawn(keep_saving(context, context.recorder.last_cell))
         if not context.sandbox.has_monitor:
             context.spawn(self._limits.keep_pinging())
 
