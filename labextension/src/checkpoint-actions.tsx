@@ -58,7 +58,10 @@ function obstacleOf(error: unknown): React.ReactNode {
     <>
       <p>Nothing was changed, because of:</p>
       <Problems problems={answer.conflicts} total={answer.total ?? 0} />
-      <p>If you go ahead, what is overwritten is kept in the undo store.</p>
+      <p>
+        If you go ahead, what is overwritten is kept in the undo store. What cannot be restored stays as it
+        is.
+      </p>
     </>
   );
 }

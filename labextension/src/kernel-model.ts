@@ -160,7 +160,7 @@ export class KernelModel {
     this.changed.emit();
     // The server reads the log from disk, so the log is available while the sandbox does not answer.
     if (this.hasLog && (!this.error || this.unresponsive)) {
-      await Promise.all([this.cache.catchUp(), this.loadCheckpoints()]);
+      await Promise.all([this.cache.catchUp(), this.unresponsive || this.loadCheckpoints()]);
     }
   }
 
