@@ -11,7 +11,7 @@ from kernel_provisioner import Sandbox, SandboxError, audit
 from kernel_provisioner.policy import resolve
 from kernel_provisioner.supervisor import cleanup
 from tests.gates.files.gate import plant, snapshot
-from tests.kernels import ROOT, command
+from tests.kernels import ROOT, command, eventually
 
 COMMIT = "git add -A && git -c user.name=Ada -c user.email=ada@example.org commit -qm"
 
@@ -94,6 +94,19 @@ def test_a_rewind_brings_back_what_was_staged_with_its_open_files(sandbox_home, 
             assert box.diff(1, only=True) == []
         box.apply()
     assert (project / "a.txt").read_text() == "a\n1\n3\n"
+
+
+def test_a_fork_keeps_its_view_and_hands_over_only_its_own_work(sandbox_home, project):
+    plant(project, {"a.txt": "a\n", "b.txt": "b\n"})
+    with Sandbox(project=project) as box:
+        box.run("open('a.txt', 'a').write('parent\\n'); held = open('b.txt')")
+        with box.fork() as fork:
+            box.shell("echo later > b.txt; touch later")
+            assert fork.run("held.read()").text == "'b\\n'"
+            assert fork.shell("echo fork >> a.txt; ls").stdout == "a.txt\nb.txt\n"
+        assert [each.path for each in fork.apply().restored] == ["a.txt"]
+        assert box.shell("cat a.txt b.txt").stdout == "a\nparent\nfork\nlater\n"
+        eventually(lambda: not list(sandbox_home.glob(f"forks/{fork.id}.*")))
 
 
 def test_a_project_may_ask_for_staging_and_cannot_get_round_it(project, tmp_path):
