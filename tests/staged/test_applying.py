@@ -72,6 +72,16 @@ def test_an_open_file_never_leads_to_the_project(new_gate, project):
         assert stamps(project) == before
 
 
+def test_a_file_that_the_host_deleted_and_still_reads_is_not_changed(new_gate, project):
+    plant(project, FILES)
+    gate = new_gate()
+    with open(project / "a.txt") as hosts, open(gate.inside / "a.txt") as guests:
+        os.unlink(project / "a.txt")
+        with pytest.raises(OSError, match="Stale"):
+            os.truncate(f"/proc/self/fd/{guests.fileno()}", 0)
+        assert hosts.read() == "a\n"
+
+
 def test_an_open_file_is_still_written_under_its_other_name(new_gate, project):
     plant(project, FILES)
     os.link(project / "a.txt", project / "d/twin")
