@@ -49,6 +49,12 @@ def test_a_sandbox_is_its_users_alone_and_lasts_across_processes_and_a_restart_o
         for path in (alice.state / "kernels" / box_id / "shell", next(alice.state.glob("run/*/socket"))):
             assert "PermissionError" in python(bob, f"import os; os.stat({str(path)!r})")
 
+        closed = "import os; os.mkdir('/tmp/d'); open('/tmp/d/f', 'w').close(); os.chmod('/tmp/d', 0)"
+        spoil = "x = 0; os.chmod('/tmp/d', 0o700); os.remove('/tmp/d/f'); open('made', 'w').close()"
+        look = "os.chmod('/tmp/d', 0o700); x, os.listdir('/tmp/d'), os.listdir()"
+        rewinds = f"b.run({closed!r}); p = b.checkpoint(); b.run({spoil!r}); b.rewind(p)"
+        assert python(alice, f"{connect}{rewinds}; print(b.run({look!r}).text)") == "(42, ['f'], [])"
+
         forks = f"{connect}f = b.fork(); print(f.run('x').text, flush=True)\n"
         assert python(alice, f"{forks}f.close()") == "42"
         assert "quota of kernels is 2" in python(alice, f"{forks}b.fork()")
