@@ -112,6 +112,9 @@ class Backend(ABC):
     saves: ClassVar[bool] = True
     """Whether it has snapshots at all."""
 
+    fixes_memory: ClassVar[bool] = True
+    """Whether a saved guest has a size, and so cannot be restored under another ``memory`` limit."""
+
     search_paths: ClassVar[Mapping[str, str]] = {}
     """Folders of the backend's own, to put first in the kernel's variables of these names."""
 

@@ -17,6 +17,7 @@ import platform
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -96,6 +97,11 @@ class Snapshot:
 
 def home_of(backend: Backend, image: Image, shape: Shape, state: Path) -> Path:
     return state / "snapshots" / f"{backend.name}-{_key(backend, image, shape)}"
+
+
+def checkpoint_key(backend: Backend, image: Image, shape: Shape) -> str:
+    """A checkpoint can be restored only where this is the same. More memory may be why one is wanted."""
+    return _key(backend, image, shape if backend.fixes_memory else replace(shape, memory=None))
 
 
 def is_ready(home: Path) -> bool:

@@ -28,7 +28,7 @@ class Manifest(Struct):
     image: dict[str, Blob]  # The backend's files.
     trees: dict[str, list[Entry]]
     environment: bytes  # A checksums file: what the guest has loaded of the host's files.
-    snapshot: str  # The name of the snapshot that it descends from, which covers the runtime and the image.
+    key: str  # It covers the runtime, the processor, the image and the sandbox's shape.
     shares: list[bytes]  # Where the guest has the shares, in their order.
     tables: bytes  # ``GateTables``, as JSON.
     opened: list[bytes] = []  # The project's files that the guest has open. A restore needs them.

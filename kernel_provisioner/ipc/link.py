@@ -241,7 +241,8 @@ class Link(Generic[M]):
             if future.done():  # Its caller has stopped waiting.
                 continue
             if isinstance(reply, Failed):
-                future.set_exception(SandboxError(reply.text[:_MAX_ERROR]))
+                code = reply.code if self._max_descriptors else None  # An untrusted peer picks no code.
+                future.set_exception(SandboxError(reply.text[:_MAX_ERROR], code=code))
             else:
                 future.set_result(reply)
         return None

@@ -100,10 +100,10 @@ class _Job:
         at, source = self._at, Store(store_folder(self._at.state, request.kernel))
         with source.reading() as index, closing(PackReader(source.packs)) as packs:
             manifest = source.manifest(listed := index.find(request.wanted))
-            if manifest.snapshot != at.snapshot.folder.parent.name:
+            if manifest.key != at.key:
                 raise SandboxError(
                     "It was taken with another runtime, processor or Python environment, or with other "
-                    "values of `isolation`, `image`, `memory`, `cpus`, `preload` or `env`."
+                    "values of `isolation`, `image`, `cpus`, `preload`, `env` or, for a microVM, `memory`."
                 )
             if changed := (Watched.decode(manifest.environment) or Watched()).first_change():
                 raise SandboxError(f"The environment has changed since it was taken: {changed} differs.")

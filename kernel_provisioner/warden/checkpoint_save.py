@@ -44,6 +44,7 @@ class Situation:
     claim: Claim
     image: Image
     snapshot: Snapshot
+    key: str  # From ``snapshots.checkpoint_key``.
     started: int  # In nanoseconds since the epoch. The guest has opened none of the host's files before.
     machine: Machine | None
     layout: Layout | None
@@ -204,7 +205,7 @@ class Save:
             image,
             {name: self._trees[name] for name in self._at.trees},
             self._environment.encode(),
-            self._at.snapshot.folder.parent.name,
+            self._at.key,
             targets(self._layout),
             msgspec.json.encode(request.tables),
             self._opened,

@@ -179,6 +179,7 @@ class LocalWorker:
         )
         self._snapshot = snapshots.ensure(backend, image, shape, self._state)
         self._snapshot_is_open, self._started = True, time.time_ns()
+        self._key = snapshots.checkpoint_key(backend, image, shape)
         self._shares = Shares(image, Path(order.home), self._state)
         self._tools = Tools(order, image, shape, self._state, backend.search_paths.get("PATH"))
         self._why_cold = backend.why_cold(self._snapshot.folder)
@@ -255,7 +256,7 @@ class LocalWorker:
             with suppress(ChildProcessError):
                 job.wait()
         ours, theirs = socket.socketpair()
-        known = self._image, self._snapshot, self._started, self._machine, self._layout
+        known = self._image, self._snapshot, self._key, self._started, self._machine, self._layout
         main = partial(checkpoint_job.run, theirs, Situation(self._state, claim, *known))
         with theirs:
             kept = theirs.fileno(), *(self._machine.descriptors() if self._machine else ())

@@ -280,6 +280,20 @@ def test_a_kill_during_a_save_or_a_lack_of_memory_loses_no_checkpoint(sandbox_ho
     eventually(lambda: not store_folder(sandbox_home, box.id).exists())
 
 
+def test_a_checkpoint_outlasts_a_restart_with_more_memory(start, project):
+    (settings := project / "jupyter-sandbox.toml").write_text('memory = "512MiB"')
+    kernel = start(checkpoints="manual", **LIGHT)
+    kernel.value("x = 1")
+    point = checkpoints.take(kernel.sandbox())
+    settings.write_text('memory = "2GiB"')
+    kernel.restart()
+    checkpoints.rewind(kernel.sandbox(), point.id)
+    assert (kernel.value("x"), kernel.status()["memory_limit"]) == (1, 2 << 30)
+    with pytest.raises(SandboxError) as missing:
+        checkpoints.rewind(kernel.sandbox(), "nothing")
+    assert missing.value.code == "not_found"
+
+
 def test_a_staged_project_goes_back_with_the_variables(sandbox_home, project):
     (project / "a").write_text("0")
     with Sandbox(project, project_mode="staged", **LIGHT) as box:

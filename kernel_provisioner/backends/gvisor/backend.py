@@ -36,6 +36,7 @@ class NotSaved(SandboxError):
 class Gvisor(Backend):
     name = "gvisor"
     title = "gVisor"
+    fixes_memory = False
 
     def __init__(self, state: Path) -> None:
         self._runsc = str(find_runsc(state))
