@@ -97,7 +97,15 @@ class Agent:
         self._control = Control(self._machine.connect())  # The snapshot is taken here.
         with suppress(EOFError):
             while True:
-                self._answer(self._control.receive())
+                self._answer(self._receive())
+
+    def _receive(self) -> Message:
+        while True:
+            try:
+                return self._control.receive()
+            except (EOFError, OSError):
+                if not self._control.reconnect(self._machine.reconnect):
+                    raise
 
     def _answer(self, request: Message) -> None:
         try:
@@ -213,7 +221,8 @@ class Agent:
         processes.stop_cell(self._kernel.pid, self._pids_before_cell | {os.getpid(), self._kernel.pid})
 
     def _on_inspect(self, request: Message) -> Message:
-        return checkpoints.inspect(self._in_snapshot, self._shared) | {"connections": network.connections()}
+        held = checkpoints.inspect(self._in_snapshot, self._shared) | {"connections": network.connections()}
+        return held | {"memory": self._machine.saved_memory(held["memory"])}
 
     def _on_list_deleted(self, request: Message) -> Message:
         return {"paths": checkpoints.deleted_files()}

@@ -13,6 +13,7 @@ from .machine import Message
 
 _MAX_PATHS, _MAX_PATH = 1500, 300  # protocol/agent.py bounds the message that holds them.
 _MAX_OPENED = 100
+_MIN_LOOKS = 30  # On a very slow machine, one look at the processes can use up the time allowed.
 _MAPPING = re.compile(rb"([ps]) [0-9a-f]+ [0-9a-f]+:[0-9a-f]+ [0-9]+ +(/.*)")
 _DELETED = " (deleted)"
 _IN_MEMORY = ("/dev/", "/run/", "/memfd:", "/SYSV")
@@ -79,9 +80,10 @@ class Freezer:
         self._stopped: list[int] = []
 
     def freeze(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+        deadline, looks = time.monotonic() + patience, 0
         while busy := [pid for pid in _others() if not _is_stopped(pid)]:
-            if time.monotonic() > deadline:
+            looks += 1
+            if looks > _MIN_LOOKS and time.monotonic() > deadline:
                 raise RuntimeError(f"process {busy[0]} does not come to a stop")
             self._stopped += [pid for pid in busy if pid not in self._stopped]
             processes.send(busy, signal.SIGSTOP)

@@ -6,6 +6,7 @@ import json
 import socket
 import struct
 import threading
+from typing import Callable
 
 from .machine import Message
 
@@ -21,6 +22,13 @@ class Control:
         body = json.dumps(message).encode()
         with self._sending:
             self._stream.sendall(_LENGTH.pack(len(body)) + body)
+
+    def reconnect(self, dial: Callable[[], socket.socket | None]) -> bool:
+        """Go on with the stream that ``dial`` gives, if any. Other threads' messages wait for it."""
+        with self._sending:
+            stream = dial()
+            self._stream = stream or self._stream
+        return stream is not None
 
     def receive(self) -> Message:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))

@@ -72,8 +72,16 @@ class Machine(ABC):
         """Send all pending reports. On backends where the guest reports, this is called after each cell."""
         return None
 
+    def saved_memory(self, private: int) -> int:
+        """About how many bytes a checkpoint would hold, given those of the processes' own memory."""
+        return private
+
     def freeze(self) -> None:
         """The last step before a checkpoint. The processes are stopped, and the other streams are closed."""
+        return None
+
+    def reconnect(self) -> socket.socket | None:
+        """A new control stream, if a checkpoint is what has ended the last one."""
         return None
 
     def thaw(self, request: Message) -> None:

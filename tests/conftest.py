@@ -28,8 +28,9 @@ def sandbox_home():
     root = Path(tempfile.mkdtemp(prefix="jupyter-sandbox-tests-"))
     home, state = root / "home", root / "state"
     (home / ".jupyter").mkdir(parents=True)
-    # An emulated machine needs minutes for each snapshot, and cannot refill a pool while it runs a test.
-    emulated = 'cpus = 1\nmemory = "512MiB"\npool_size = 0\npreload = "off"\n' * (ISOLATION == "microvm")
+    # An emulated machine needs minutes for each snapshot, and has no time to spare for a pool or a save.
+    slow = 'cpus = 1\nmemory = "512MiB"\npool_size = 0\npreload = "off"\ncheckpoints = "manual"\n'
+    emulated = slow * (ISOLATION == "microvm")
     (home / ".jupyter/sandbox.toml").write_text(f'isolation = "{ISOLATION}"\n{emulated}')
     state.mkdir(mode=0o700)
     if (RUNTIMES / "runtimes").is_dir():

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import os
 import socket
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from typing import Callable
 
 from .. import linux
@@ -20,18 +21,20 @@ from .monitor import Monitor
 from .scratch import Scratch
 
 _CONTROL_PORT = 1000
+_REDIAL = 0.01  # Seconds between calls to a host that is still storing a checkpoint.
 
 
 class Microvm(Machine):
     def __init__(self) -> None:
         self._control: socket.socket | None = None
         self._scratch: Scratch | None = None
+        self._frozen: ExitStack | None = None
 
     def boot(self) -> None:
         system.prepare()
         self._cgroup = Cgroup()
         self._monitor = Monitor(self._cgroup)
-        self._files = files.mount()
+        self._files = files.Relay()
 
     def connect(self) -> socket.socket:
         if self._control:
@@ -40,6 +43,16 @@ class Microvm(Machine):
                 self._control.recv(1)
         self._control = vsock.dial(_CONTROL_PORT)
         return self._control
+
+    def reconnect(self) -> socket.socket | None:
+        if not (self._frozen and self._control):
+            return None
+        self._control.close()
+        while True:
+            with suppress(ConnectionResetError):
+                self._control = vsock.dial(_CONTROL_PORT)
+                return self._control
+            time.sleep(_REDIAL)
 
     def dial(self, port: int) -> socket.socket:
         return vsock.dial(port)
@@ -54,7 +67,7 @@ class Microvm(Machine):
     def resume(self, request: Message, report: Callable[[Message], None]) -> None:
         system.set_clock(request["time"])
         system.reseed(bytes.fromhex(request["seed"]))
-        files.relay(self._files, vsock.dial(PORTS["files"]))
+        self._files.connect(vsock.dial(PORTS["files"]))
         self._monitor.start(report)
 
     def claim(self, request: Message) -> list[tuple[str, str]]:
@@ -66,6 +79,31 @@ class Microvm(Machine):
     def limit_processes(self, count: int) -> int:
         self._cgroup.limit_processes(count)
         return count + 1  # The cgroup's limit must be reached first, because it counts the refusals.
+
+    def saved_memory(self, private: int) -> int:
+        """Linux's own memory and its cache of files are saved too."""
+        return (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * os.sysconf("SC_PAGE_SIZE")
+
+    def freeze(self) -> None:
+        # A process can arrange to be woken from SIGSTOP, but not from the cgroup's freezer. So none of
+        # them can dial the host in the agent's place.
+        with ExitStack() as frozen:
+            frozen.enter_context(self._monitor.paused())
+            self._files.hang_up()
+            frozen.callback(self._connect_files)
+            if self._scratch:
+                frozen.enter_context(self._scratch.frozen())
+            self._frozen = frozen.pop_all()
+
+    def thaw(self, request: Message) -> None:
+        frozen, self._frozen = self._frozen, None
+        with frozen or ExitStack():
+            system.set_clock(request["time"])
+            system.reseed(bytes.fromhex(request["seed"]))
+
+    def _connect_files(self) -> None:
+        self._files.connect(vsock.dial(PORTS["files"]))
+        self._files.catch_up()
 
     def flush(self) -> None:
         self._monitor.flush()

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .system import write
+from .system import read, wait_until, write
 
 _ROOT = "/sys/fs/cgroup"
 _GROUP = f"{_ROOT}/kernel"
@@ -44,6 +44,9 @@ class Cgroup:
 
     def out_of_memory(self) -> bool:
         return b"\noom_kill 0\n" not in os.pread(self._events, 1024, 0)
+
+    def wait_until_frozen(self) -> None:
+        wait_until(lambda: "frozen 1" in read(f"{_GROUP}/cgroup.events"), "a process could not be stopped")
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

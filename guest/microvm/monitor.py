@@ -9,6 +9,8 @@ import os
 import select
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Callable
 
 from ..machine import Message
@@ -31,7 +33,7 @@ class Monitor:
         self._reported_out_of_memory = False
         self._refused_processes = 0
         self._used: int | None = None
-        self._reading = threading.Lock()
+        self._reading = threading.RLock()
         self._poller = select.epoll()
         self._poller.register(self._commands, select.EPOLLIN)
         self._poller.register(cgroup, select.EPOLLPRI)
@@ -60,6 +62,14 @@ class Monitor:
                 self._written = False
                 self._writes.changes.unfold()
                 self._scratch.save_soon()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Freeze the kernel and its children, report all that they did, and then report nothing."""
+        with self._reading, self._cgroup.frozen():
+            self._cgroup.wait_until_frozen()
+            self.flush()
+            yield
 
     def _run(self) -> None:
         try:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .. import linux
 from ..machine import IMAGE, PRIVATE, UID
@@ -15,6 +18,7 @@ _DISK = "vdb"
 _DISK_TIMEOUT = 60.0  # Seconds for Linux to notice that the host has put a disk in the empty drive.
 _FULL = 1 << 18  # Free bytes below which ext4 may refuse a write.
 _MS_NOATIME = 0x400
+_FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
 
 
 class Scratch:
@@ -46,6 +50,15 @@ class Scratch:
 
     def save(self) -> None:
         linux.libc.syncfs(self._descriptor)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Write everything out, and then nothing, so that the host's copy of the disk matches the memory."""
+        fcntl.ioctl(self._descriptor, _FIFREEZE, 0)
+        try:
+            yield
+        finally:
+            fcntl.ioctl(self._descriptor, _FITHAW, 0)
 
     def save_soon(self) -> None:
         """Sync in the background, so that what earlier cells wrote survives if the sandbox is killed."""

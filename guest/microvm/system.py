@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from contextlib import suppress
+from typing import Callable
 
 from .. import linux
 from ..machine import PRIVATE, UID
@@ -16,6 +17,7 @@ from ..machine import PRIVATE, UID
 MS_NOSUID_NODEV = 0x2 | 0x4
 
 _HOME = "/home/sandbox"
+_PATIENCE = 30.0  # Seconds for Linux to finish something that takes a moment as a rule.
 _OPEN_FILES = 1 << 16
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -43,6 +45,19 @@ _HARDENING = {
 def write(path: str, value: object) -> None:
     with open(path, "w") as file:
         file.write(str(value))
+
+
+def read(path: str) -> str:
+    with open(path) as file:
+        return file.read().strip()
+
+
+def wait_until(is_done: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not is_done():
+        if time.monotonic() > deadline:
+            raise TimeoutError(failure)
+        time.sleep(0.001)
 
 
 def prepare() -> None:

@@ -76,11 +76,15 @@ class Machine(ABC):
         """Those that ``save`` needs."""
         return []
 
-    def save(self, folder: Path) -> socket.socket | None:
+    def save(self, folder: Path) -> None:
         """Write the frozen guest into ``folder``. It lives on, also if this fails.
 
-        A forked child calls this. It returns a new control stream, if the save has cut the last one.
+        A forked child calls this, and may be killed at any time.
         """
+        raise NotImplementedError
+
+    def reconnect(self) -> socket.socket:
+        """A new control stream, after any attempt to save, if the backend's ``save_cuts_control``."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -122,6 +126,9 @@ class Backend(ABC):
 
     why_unsaved: ClassVar[str | None] = None
     """Why its sandboxes can have no checkpoints, if they cannot."""
+
+    save_cuts_control: ClassVar[bool] = False
+    """Whether the control stream has to be made anew after a save."""
 
     def describe(self) -> str:
         """What a kernel is "isolated by"."""

@@ -29,6 +29,16 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
+def listen_again(path: Path) -> socket.socket:
+    """Listen in place of a closed listener. The socket keeps its owner, who may be a jailed runtime."""
+    before = path.lstat()
+    path.unlink()
+    listener = listen(path)
+    if before.st_uid != os.geteuid():
+        os.chown(path, before.st_uid, before.st_gid, follow_symlinks=False)
+    return listener
+
+
 def connect(path: Path) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:

@@ -64,11 +64,7 @@ class BeginSave(Request[Done], frozen=True):
     spared: str | None = None  # A checkpoint that must not be dropped to make room.
 
 
-class Frozen(Done, frozen=True):
-    fds: list[int] = field(default_factory=list)  # A new control stream, if the save has cut the last one.
-
-
-class SaveFrozen(Request[Frozen], frozen=True):
+class SaveFrozen(Request[Done], frozen=True):
     """The guest's processes are stopped. Save it, and its scratch space."""
 
 

@@ -69,6 +69,7 @@ class AttachFiles(Request[Done], frozen=True):
     owner: tuple[int, int]  # The user and group that files must seem to have.
     fds: list[int]  # A second one is the listener for gVisor's changes to scratch space.
     direct: bool = False  # The guest uses the mount itself, with no kernel of its own in between.
+    path: str = ""  # The listener's, at which the gate listens again while the guest is saved.
 
 
 class ClaimFiles(Request[Done], frozen=True):

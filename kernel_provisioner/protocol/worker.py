@@ -24,6 +24,7 @@ class Prepared(Done, frozen=True):
     image_digest: str | None
     python: str
     why_unsaved: str | None = None  # Why this sandbox can have no checkpoints, if it cannot.
+    save_cuts_control: bool = False
 
 
 class Prepare(Request[Prepared], frozen=True):
@@ -50,6 +51,10 @@ class Released(Done, frozen=True):
 
 class ReleaseGuest(Request[Released], frozen=True):
     pass
+
+
+class ReconnectGuest(Request[Released], frozen=True):
+    """After any attempt to save, where that cuts the control stream. Close the old stream first."""
 
 
 class Clear(Request[Done], frozen=True):
@@ -148,7 +153,7 @@ class DropUnused(Request[Lines], frozen=True):
 
 
 SandboxRequest = Prepare | Restore | LayOut | DescribeTools | CheckSnapshot | DiscardSnapshot | Diagnose
-CheckpointRequest = ReleaseGuest | Clear | StartJob
+CheckpointRequest = ReleaseGuest | ReconnectGuest | Clear | StartJob
 WorkerRequest = (
     SandboxRequest | CheckpointRequest | FindObstacles | Remove | Forget | PrepareMicrovm | DropUnused
 )

@@ -31,14 +31,25 @@ def find_mke2fs() -> str:
     raise SandboxError("A microVM's scratch disk is made by mke2fs. Install the package e2fsprogs.")
 
 
+def _size(limit: int | None) -> int:
+    return _UNLIMITED if limit is None else min(max(limit // _MIB, 1) * _MIB, _MAX_SIZE)
+
+
+def fits(disk: Path, limit: int | None) -> bool:
+    return limit is None or disk.stat().st_size <= _size(limit)
+
+
 def provide(folder: Path, limit: int | None, state: Path) -> Path:
     """Return the scratch disk in ``folder``. It is created unless the kernel had one before a restart."""
     disk = folder / NAME
-    size = _UNLIMITED if limit is None else min(max(limit // _MIB, 1) * _MIB, _MAX_SIZE)
     if not disk.exists():
-        with replacing(disk, draft=folder / "draft") as draft:
-            _copy_sparse(_empty_disk(size, state), draft)
-    elif limit is not None and disk.stat().st_size > size:
+        with (
+            replacing(disk, draft=folder / "draft") as draft,
+            open(_empty_disk(_size(limit), state), "rb") as old,
+            open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as new,
+        ):
+            copy_sparse(old.fileno(), new.fileno())
+    elif not fits(disk, limit):
         raise SandboxError(
             "`disk` is now smaller than this kernel's scratch disk, which a restart keeps. "
             "Shut the kernel down and start it again."
@@ -60,22 +71,16 @@ def _empty_disk(size: int, state: Path) -> Path:
     return disk
 
 
-def _copy_sparse(source: Path, target: Path) -> None:
-    with (
-        open(source, "rb") as old,
-        open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as new,
-    ):
-        new.truncate(source.stat().st_size)
-        position = 0
-        try:
-            while True:
-                position = os.lseek(old.fileno(), position, os.SEEK_DATA)
-                length = min(os.lseek(old.fileno(), position, os.SEEK_HOLE) - position, _MIB)
-                data = os.pread(old.fileno(), length, position)
-                if data.count(0) < length:
-                    new.seek(position)
-                    new.write(data)
-                position += length
-        except OSError as error:
-            if error.errno != errno.ENXIO:  # No more data.
-                raise
+def copy_sparse(old: int, new: int) -> None:
+    """Make the file ``new`` like ``old``, with holes for its zeros. It has its full size only at the end."""
+    os.ftruncate(new, 0)
+    position = 0
+    try:
+        while True:
+            position = os.lseek(old, position, os.SEEK_DATA)
+            data = os.pread(old, min(os.lseek(old, position, os.SEEK_HOLE) - position, _MIB), position)
+            position += os.pwrite(new, data, position) if data != bytes(len(data)) else len(data)
+    except OSError as error:
+        if error.errno != errno.ENXIO:  # No more data.
+            raise
+    os.ftruncate(new, os.fstat(old).st_size)

@@ -59,7 +59,7 @@ class _Job:
                 self._save = self._stack.enter_context(closing(Save(self._at, self._store)))
                 self._save.begin(request)
             case messages.SaveFrozen():
-                return self._save.save_frozen()
+                self._save.save_frozen()
             case messages.FinishSave():
                 return messages.Taken(self._save.finish(request))
             case messages.Unpack():

@@ -180,14 +180,13 @@ class Save:
                 if path.is_dir() or not folders_only
             }
 
-    def save_frozen(self) -> messages.Frozen:
+    def save_frozen(self) -> None:
         with ThreadPoolExecutor(1) as pool:
             saving = pool.submit(self._machine.save, self._draft)
             self._capture()
-            stream = saving.result()
+            saving.result()
         if not any(self._draft.iterdir()):
             raise SandboxError(f"{self._store.folder} was mounted after the kernel started. Restart it.")
-        return messages.Frozen([stream.detach()] if stream else [])
 
     def _pack(self, path: Path) -> Blob:
         earlier, status = self._earlier.get(path.name), path.stat()

@@ -23,7 +23,7 @@ from ..policy.environment import variables
 from ..protocol import agent, gates
 from ..protocol.checkpoints import GateTables
 from ..protocol.launch import Claim, Order
-from ..protocol.worker import Clear, DescribeTools, LayOut, Prepared, ReleaseGuest, Restore
+from ..protocol.worker import Clear, DescribeTools, LayOut, Prepared, ReconnectGuest, ReleaseGuest, Restore
 from ..sanitize import CAVEAT, guest_environment
 from ..system.logs import ignoring
 from .agent_link import AgentLink
@@ -117,6 +117,14 @@ class Sandbox:
         self.agent.close()
         self.agent.connect(socket.socket(fileno=fd))
         self.agent.watch(self._from_agent, self._on_broken)
+
+    def expect_cut(self) -> None:
+        """The agent's stream may end now, and that is no loss. ``reconnect`` must follow."""
+        self.agent.watch(self._from_agent, lambda _: None)
+
+    async def reconnect(self) -> None:
+        self.agent.close()  # If the save failed before it cut the stream, this tells the agent to dial.
+        self.connect_agent(self.worker.call(ReconnectGuest()).fds[0])
 
     def release(self) -> None:
         self.connect_agent(self.worker.call(ReleaseGuest()).fds[0])

@@ -133,8 +133,16 @@ class Saving:
         self._sandbox.kernel.close()
 
     async def _save_frozen(self, job: Link[None]) -> None:
+        if self._sandbox.prepared.save_cuts_control:
+            self._sandbox.expect_cut()
+            try:
+                await job.ask(messages.SaveFrozen(), JOB_PATIENCE)
+            except SandboxError:
+                await self._needed(self._sandbox.reconnect())
+                raise
+            return await self._needed(self._sandbox.reconnect())
         try:
-            frozen = await job.ask(messages.SaveFrozen(), JOB_PATIENCE)
+            await job.ask(messages.SaveFrozen(), JOB_PATIENCE)
         except SandboxError as error:
             deleted = await self._sandbox.agent.direct.ask(agent.ListDeleted(), self._sandbox.patience)
             if not deleted.paths or "deleted" not in str(error):
@@ -143,8 +151,6 @@ class Saving:
                 f"This release of gVisor cannot save a file that is deleted but still open: "
                 f"{', '.join(map(repr, deleted.paths))}. Close it, and try again."
             ) from error
-        for fd in frozen.fds:
-            self._sandbox.connect_agent(fd)
 
     async def _thaw(self, restored: agent.Restoration | None) -> None:
         sandbox = self._sandbox

@@ -124,6 +124,9 @@ class LocalWorker:
                 assert self._machine
                 self._machine.release()
                 return messages.Released([self._diagnosed(self._machine.connect).detach()])
+            case messages.ReconnectGuest():
+                assert self._machine
+                return messages.Released([self._diagnosed(self._machine.reconnect).detach()])
             case messages.Clear():
                 self._clear()
             case messages.StartJob(claim):
@@ -197,6 +200,7 @@ class LocalWorker:
             image_digest=image.id if image.root else None,
             python=image.python if image.root else order.python,
             why_unsaved=backend.why_unsaved,
+            save_cuts_control=backend.save_cuts_control,
         )
 
     def _restore(self, checkpoint: str | None) -> messages.Restored:

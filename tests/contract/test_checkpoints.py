@@ -37,10 +37,10 @@ STATE = "table and len(table), sorted(os.listdir()), open('/tmp/note').read()"
 def test_variables_processes_and_files_come_back_together(start, project):
     kernel = start(checkpoints="manual")
     kernel.value(BEFORE)
-    if ISOLATION == "container" or kernel.status()["checkpoints"] == "off":
+    if ISOLATION == "container":
         with pytest.raises(SandboxError, match=r"No checkpoint was taken\. .* cannot be saved"):
             checkpoints.take(kernel.sandbox())
-        assert "cannot be saved" in kernel.status()["checkpoints_note"] and ISOLATION != "gvisor"
+        assert "cannot be saved" in kernel.status()["checkpoints_note"]
         assert kernel.value("len(table)") == 1000
         return
     point = checkpoints.take(kernel.sandbox(), "loaded")

@@ -3,7 +3,6 @@
 import pytest
 
 from kernel_provisioner import Sandbox, SandboxError
-from kernel_provisioner.control import sandboxes
 from tests.kernels import ISOLATION, PATIENCE
 
 BEFORE = """
@@ -22,11 +21,11 @@ def test_a_resume_and_a_fork_have_the_processes_and_open_files(sandbox_home, pro
         box.detach()
         assert box.run(BEFORE).ok
     with Sandbox.connect(box.id) as box:
-        if sandboxes.get(box.id).status.checkpoints == "off":
+        if ISOLATION == "container":
             for refused in (box.pause, box.fork):
                 with pytest.raises(SandboxError, match="cannot be saved"):
                     refused()
-            assert ISOLATION != "gvisor" and box.run("step('a')").ok
+            assert box.run("step('a')").ok
             return
         box.pause()
         assert box.run("step('a\\n')").text == r"(b'x', 'kept', 'a\n')"

@@ -2,7 +2,7 @@
 
 import errno
 
-from guest.microvm.files import local_reply
+from guest.microvm.files import HANG_UP, local_reply
 from kernel_provisioner.gates.files import wire
 
 _IOCTL = 39
@@ -11,6 +11,10 @@ _IOCTL = 39
 def reply_to(opcode):
     reply = local_reply(memoryview(wire.HEADER_IN.pack(wire.HEADER_IN.size, opcode, 77, 5)))
     return reply and wire.HEADER_OUT.unpack(reply)
+
+
+def test_the_gate_knows_the_request_to_hang_up():
+    assert wire.HEADER_IN.unpack(HANG_UP) == (wire.HEADER_IN.size, wire.HANG_UP, 0, 0)
 
 
 def test_only_requests_with_a_fixed_answer_stay_in_the_guest():

@@ -1,4 +1,4 @@
-"""Firecracker's API: JSON over HTTP, on one connection that is made before any guest runs."""
+"""Firecracker's API: JSON over HTTP, on one connection."""
 
 import json
 import socket
@@ -9,6 +9,10 @@ import h11
 from ...errors import SandboxError
 
 _MAX_REPLY = 1 << 16  # Replies are empty, or one line that names a fault.
+
+
+class Refused(SandboxError):
+    """Firecracker has answered a request with an error."""
 
 
 class Api:
@@ -34,7 +38,7 @@ class Api:
         except (OSError, h11.ProtocolError) as error:
             raise SandboxError(f"Firecracker failed during {method} {path}: {error}.") from None
         if status >= 300:
-            raise SandboxError(f"Firecracker refused {method} {path}: {reply.decode(errors='replace')!r}.")
+            raise Refused(f"Firecracker refused {method} {path}: {reply.decode(errors='replace')!r}.")
 
     def _read_reply(self) -> tuple[int, bytes]:
         status, reply, received = 0, b"", 0

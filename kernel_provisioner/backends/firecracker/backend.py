@@ -17,6 +17,7 @@ from ...runtimes.firecracker import find_runtime
 from ...storage import scratch_disk
 from ...system.paths import remove_tree
 from ..base import Backend, Machine, Port, Shape
+from .checkpoints import Saver
 from .jail import Jail
 from .vmm import SAVED, SCRATCH, Vmm, boot_files
 
@@ -48,7 +49,7 @@ class Firecracker(Backend):
     name = "microvm"
     title = "Firecracker"
     patience = 120.0  # A microVM inside another virtual machine can be very slow.
-    why_unsaved = 'A running microVM cannot be saved. Use isolation = "gvisor" for checkpoints.'
+    save_cuts_control = True
 
     def __init__(self, state: Path, progress: Progress | None = None) -> None:
         self._state = state
@@ -85,25 +86,58 @@ class Firecracker(Backend):
     def restore(
         self, image: Image, shape: Shape, snapshot: Path, folder: Path, enter: Callable[[], None]
     ) -> Machine:
-        readable = {
-            path.name: path for path in (*disk.held_by(snapshot), *(snapshot / name for name in SAVED))
-        }
+        return self._restore(snapshot, None, folder, enter)
+
+    def restore_checkpoint(
+        self,
+        image: Image,
+        shape: Shape,
+        snapshot: Path,
+        checkpoint: Path,
+        folder: Path,
+        enter: Callable[[], None],
+    ) -> Machine:
+        for name in SAVED:
+            (checkpoint / name).chmod(0o444)  # A jailed VMM is another user. The folder keeps others out.
+        return self._restore(snapshot, checkpoint, folder, enter)
+
+    def _restore(
+        self, snapshot: Path, checkpoint: Path | None, folder: Path, enter: Callable[[], None]
+    ) -> Machine:
+        saved = {name: (checkpoint or snapshot) / name for name in SAVED}
+        readable = saved | {layer.name: layer for layer in disk.held_by(snapshot)}
         ports = Port.FILES.path(folder).parent
         files, agent = sockets.listen(Port.FILES.path(folder)), sockets.listen(ports / _AGENT_SOCKET)
         vmm = Vmm(Jail(self._runtime, ports, readable), self.patience, enter)
-        return _Microvm(vmm, files, agent, self._state)
+        saver = Saver(vmm, saved["memory"], folder / "saving")
+        return _Microvm(vmm, saver, folder, files, agent, self._state, has_scratch=checkpoint is not None)
 
 
 class _Microvm(Machine):
-    def __init__(self, vmm: Vmm, files: socket.socket, agent: socket.socket, state: Path) -> None:
+    """A guest from a checkpoint ``has_scratch``: Firecracker opens that disk as it loads the guest."""
+
+    def __init__(
+        self,
+        vmm: Vmm,
+        saver: Saver,
+        folder: Path,
+        files: socket.socket,
+        agent: socket.socket,
+        state: Path,
+        has_scratch: bool,
+    ) -> None:
         self._vmm = vmm
+        self._saver = saver
+        self._files_path = Port.FILES.path(folder)
         self._files = files
         self._agent = agent
         self._state = state
+        self._has_scratch = has_scratch
         self.pid = vmm.pid
 
     def files(self) -> AttachFiles:
-        return AttachFiles("listener", (_KERNEL_USER, _KERNEL_USER), [self._files.detach()])
+        owner = _KERNEL_USER, _KERNEL_USER
+        return AttachFiles("listener", owner, [self._files.detach()], path=str(self._files_path))
 
     def connect(self) -> socket.socket:
         self._vmm.load()
@@ -113,10 +147,28 @@ class _Microvm(Machine):
         self, folder: Path, limit: int | None, without: Collection[str]
     ) -> tuple[list[Share], MachineSetup]:
         file = scratch_disk.provide(folder, limit, self._state)
+        self._scratch = file, limit
         path = self._vmm.lend(file, scratch_disk.NAME)
-        self._vmm.call("PATCH", f"/drives/{SCRATCH}", drive_id=SCRATCH, path_on_host=path)
+        if not self._has_scratch:
+            self._vmm.call("PATCH", f"/drives/{SCRATCH}", drive_id=SCRATCH, path_on_host=path)
         folders = tuple(each for each in ("/tmp", HOME, LAYER) if each not in without)
         return [], MachineSetup(file.stat().st_size, folders, seeded=(LAYER,))
+
+    def descriptors(self) -> list[int]:
+        return self._saver.descriptors()
+
+    def save(self, folder: Path) -> None:
+        self._saver.save(folder)
+
+    def reconnect(self) -> socket.socket:
+        self._vmm.resume()  # The process that was saving may have been killed.
+        self._saver.check()
+        return self._vmm.accept(sockets.listen_again(self._files_path.with_name(_AGENT_SOCKET)))
+
+    def release(self) -> None:
+        """Nothing runs until ``connect`` loads the guest. The scratch disk is now the checkpoint's."""
+        if not scratch_disk.fits(*self._scratch):
+            raise SandboxError("`disk` is now smaller than the checkpoint's scratch disk. Raise it again.")
 
     def kill(self) -> None:
         self._vmm.kill()

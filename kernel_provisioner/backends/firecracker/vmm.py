@@ -4,9 +4,10 @@ import os
 import re
 import select
 import socket
+import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...images.disk import INIT
 from ...ipc import sockets
 from ...runtimes.firecracker import Runtime
 from ...system import linux
-from .api import Api
+from .api import Api, Refused
 from .jail import API, PORTS, Jail, jailed_user, keep
 
 SCRATCH = "scratch"  # The drive.
@@ -23,6 +24,8 @@ EMPTY = "empty"  # What that drive holds until a sandbox is claimed.
 SAVED = ("state", "memory")  # A snapshot's files.
 
 _POLL = 0.0005  # Seconds between looks for the API's socket.
+_SAVE_PATIENCE = 3600.0  # Seconds. The warden has a shorter limit of its own.
+_SETTLE = 0.02  # Seconds. A packet that is on its way at the pause can stall vsock in Firecracker 1.16.0.
 _MAX_LOG = 1 << 16  # What a pipe holds. Firecracker drops what its guest prints beyond that.
 _MAX_DIAGNOSIS = 1500
 # A guest ends by resetting its CPU, which Firecracker takes as the order to exit.
@@ -54,6 +57,7 @@ class Vmm:
         with lifeline, open(output, "wb"):
             theirs = lifeline.fileno(), output
             self.pid = linux.fork("sandbox-monitor", lambda: keep(jail, enter, *theirs), theirs)
+        self._user = jailed_user(self.pid)
 
     def call(self, method: str, path: str, **body: Any) -> None:
         if self._api is None:
@@ -107,11 +111,47 @@ class Vmm:
             # A jailed VMM is another user. The folder keeps everyone else out.
             self._jail.writable[name].chmod(0o444)
 
+    def save_running(self, state: str, memory: str) -> None:
+        """Write the pages that have changed into the jail's file ``memory``. This cuts each vsock stream.
+
+        It holds no descriptor of this object's, so a forked child may call it, and be killed at any time.
+        """
+        files = {"snapshot_path": state, "mem_file_path": memory}
+        with closing(self._another_api()) as api:
+            time.sleep(_SETTLE)
+            api.call("PATCH", "/vm", {"state": "Paused"}, self._patience)
+            try:
+                api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **files}, _SAVE_PATIENCE)
+            finally:
+                self.resume()
+
+    def resume(self) -> None:
+        """Let the guest run, if it is paused. A new connection is served after all that came before it."""
+        with closing(self._another_api()) as api:
+            api.call("PATCH", "/vm", {"state": "Resumed"}, self._patience)
+
+    def _another_api(self) -> Api:
+        """A guest has run by now, so follow no link that a subverted VMM put in the socket's place."""
+        with ExitStack() as opened:
+            fd = os.open(self._jail.ports / API, os.O_PATH | os.O_NOFOLLOW)
+            opened.callback(os.close, fd)
+            if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+                raise SandboxError("Firecracker's API is no longer a socket.")
+            return Api(sockets.connect(Path(f"/proc/self/fd/{fd}")))
+
     def load(self) -> None:
         """Restore the guest from the jail's files ``SAVED``, and let it run."""
         memory = {"backend_type": "File", "backend_path": "memory"}
-        self.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True)
-        if jailed_user(self.pid):  # It has made its sockets: from now on it can make no file on the host.
+        request = {"snapshot_path": "state", "mem_backend": memory, "resume_vm": True}
+        # Firecracker ends if a load fails, but not if it does not know a field. This one is from 1.13.
+        try:
+            self.call("PUT", "/snapshot/load", **request, track_dirty_pages=True)
+        except Refused as refusal:
+            try:
+                self.call("PUT", "/snapshot/load", **request, enable_diff_snapshots=True)
+            except SandboxError as error:
+                raise SandboxError(f"{refusal} On a second try: {error}") from None
+        if self._user:  # It has made its sockets: from now on it can make no file on the host.
             os.chown(self._jail.ports, 0, 0)
             self._jail.ports.chmod(0o711)
 
@@ -131,8 +171,9 @@ class Vmm:
 
     def lend(self, file: Path, name: str) -> str:
         """Let the running VMM write to ``file``. Returns its path in the jail."""
-        if user := jailed_user(self.pid):
-            os.chown(file, user, user)
+        if self._user:
+            os.chown(file, self._user, self._user)
+        (self._jail.ports / name).unlink(missing_ok=True)
         os.link(file, self._jail.ports / name)
         return f"{PORTS}/{name}"
 

@@ -43,7 +43,7 @@ class Handles:
         self.pins = Pins()
         self._tree = tree
         self._budget = descriptor_budget()
-        self._last_id = 0
+        self.last_id = 0
         self._read_write = 0
         self._handles: dict[int, Handle] = {}
         self._by_inode: dict[Inode, dict[int, Handle]] = {}
@@ -81,8 +81,8 @@ class Handles:
         self._evict()
 
     def add(self, node: Node, fd: int, access: int) -> Handle:
-        self._last_id += 1
-        self._enter(handle := Handle(self._last_id, node, node.inode, access))
+        self.last_id += 1
+        self._enter(handle := Handle(self.last_id, node, node.inode, access))
         self._descriptors[handle] = fd
         return handle
 

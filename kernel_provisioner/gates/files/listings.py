@@ -1,5 +1,6 @@
 """Lists folders. With READDIRPLUS each name comes with its attributes, which spares the guest a lookup."""
 
+import hashlib
 import os
 import stat
 from bisect import bisect_right
@@ -35,8 +36,11 @@ def _kind(entry: os.DirEntry[str]) -> int:
 
 
 def _offset(name: str) -> int:
-    """A name's place in its listing. It depends on the name alone, so a listing needs no handle."""
-    return (hash(name) & wire.MAX_OFFSET) | 4
+    """A name's place in its listing. It depends on the name alone, so a listing needs no handle.
+
+    Python's own hash differs between processes, and a listing may go on under another gate after a restore.
+    """
+    return (int.from_bytes(hashlib.blake2s(os.fsencode(name), digest_size=8).digest()) & wire.MAX_OFFSET) | 4
 
 
 class Listings:
@@ -117,15 +121,14 @@ class Listings:
         if node.share.staged:
             return self._list_staged(node.share, node.share.staged.view, path)
         fd = self._tree.borrow(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder))
-        device, above = self._tree.number(os.fstat(fd).st_dev, 0), path and f"{path}/"
+        device, above = os.fstat(fd).st_dev, path and f"{path}/"
         hiding, listing = node.share.guard.hiding, list[_Entry]()
         with os.scandir(fd) as entries:
             for entry in entries:
                 kind, name = _kind(entry), entry.name
                 if hiding(above + name, kind == stat.S_IFDIR) is None:
-                    listing.append(
-                        (_offset(name), entry.inode() ^ device ^ kind_bits(kind), kind, name, True)
-                    )
+                    number = self._tree.number(device, entry.inode()) ^ kind_bits(kind)
+                    listing.append((_offset(name), number, kind, name, True))
                 elif stand_in := self._stand_ins.listed(node.share, above + name):
                     listing.append((_offset(name), *stand_in, name, False))
         return listing

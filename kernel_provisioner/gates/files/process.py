@@ -38,6 +38,7 @@ from .claim import measure, open_shares
 from .report import Report
 from .scratch import Calls, Changes
 from .server import Server
+from .tables import CannotSave
 from .transport import Device, Disconnected, Stream
 from .tree import Share, Tree
 from .undo_hooks import UndoHooks
@@ -174,7 +175,7 @@ class _Gate:
                 case SaveFiles():
                     if self._server:
                         self._server.cell_boundary()
-                    return FileTables(self._undo.mark(self._store))
+                    return FileTables(self._undo.mark(self._store), self._save_tables())
                 case Close():
                     self._closed = True
                     self._disconnect()
@@ -182,18 +183,25 @@ class _Gate:
                     self._end_cell()
                 case _:
                     assert_never(request)
+        except CannotSave:
+            raise
         except (SandboxError, OSError) as error:
             raise SandboxError(f"The files gate failed: {error}") from error
         return Done()
+
+    def _save_tables(self) -> str:
+        """gVisor opens its files again by their paths. A microVM's Linux keeps the gate's ids."""
+        return self._server.tables.save() if self._server and isinstance(self._transport, Stream) else ""
 
     def _attach(self, request: AttachFiles) -> None:
         if self._server:
             raise SandboxError("it is attached already")
         self._tree.owner = request.owner
         is_local = request.kind == "device"
-        self._transport = (Device if is_local else Stream)(request.fds[0])
         gvisor = is_local and not request.direct
         self._server = Server(self._tree, self._quota, self._report, self._undo, self._send, gvisor)
+        fd = request.fds[0]
+        self._transport = Device(fd) if is_local else Stream(fd, request.path, self._server.outdate_all)
         for listener in request.fds[1:]:
             self._scratch = Calls(listener, self._turn)
             threading.Thread(target=self._serve_scratch, args=(self._scratch,), daemon=True).start()
@@ -222,6 +230,8 @@ class _Gate:
         if self._scratch:
             self._scratch.changes = changes = Changes(direct, self._quota, self._report)
             self._quota.reclaim = changes.space.reclaim
+        if claim.tables and self._server:
+            self._server.tables.restore(claim.tables, claim.state)
         _log.debug("Serving %d shares.", len(self._shares))
 
     def _end_cell(self) -> None:

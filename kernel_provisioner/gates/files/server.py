@@ -21,6 +21,7 @@ from .reading import Reading
 from .report import Report
 from .staged.following import Following
 from .staged.taking import Taking
+from .tables import Tables
 from .tracked.notes import GitNotes
 from .tracked.repositories import Repositories
 from .tracked.stand_ins import FIRST_ID, StandIns
@@ -79,6 +80,7 @@ class Server:
             tree, handles, quota, report, undo, reading, self._appends, taking
         )
         names = Names(tree, handles, quota, report, undo, reading, contents, stand_ins, git_notes, taking)
+        self.tables = Tables(tree, handles, reading, contents, report)
         # Any other request gets ENOSYS, after which Linux does without it: extended attributes are
         # unsupported, locks stay within the guest, and copy_file_range falls back to reads and writes.
         self._handlers: dict[int, _Handler] = {
@@ -190,6 +192,15 @@ class Server:
             self._following.catch_up()
         self.watch.catch_up()
         self._notify()
+
+    def outdate_all(self) -> None:
+        """Have a guest that has connected again drop its attributes, and after a restore its pages too."""
+        notice = wire.HEADER_OUT.pack(
+            wire.HEADER_OUT.size + wire.INVAL_INODE.size, wire.NOTIFY_INVAL_INODE, 0
+        )
+        offset, self.tables.are_restored = 0 if self.tables.are_restored else -1, False
+        for id in self._tree.ids():
+            self._send(notice, wire.INVAL_INODE.pack(id, offset, 0))
 
     def _notify(self) -> None:
         names_outdated, self.watch.names_outdated = self.watch.names_outdated, False

@@ -9,8 +9,10 @@ import os
 import select
 import socket
 from collections.abc import Callable
+from pathlib import Path
 
 from ...errors import GuestFault
+from ...ipc import sockets
 from . import wire
 
 Answer = Callable[[memoryview], None]
@@ -57,10 +59,14 @@ class Stream:
     """The one connection to a listener, carrying requests and replies back to back.
 
     No request is answered while a reply is unsent, so each direction holds about one message.
+    A guest that ends the connection with ``HANG_UP`` may make one more, to a new listener at ``path``.
+    ``on_connect`` is called for each connection. Notices that are sent while there is none are dropped.
     """
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, path: str, on_connect: Callable[[], None]) -> None:
         self._socket = socket.socket(fileno=fd)
+        self._path = path
+        self._on_connect = on_connect
         self._connected = False
         self._received = bytearray()
         self._unsent = bytearray()
@@ -78,7 +84,10 @@ class Stream:
             if not self._unsent and (size := self._whole()):
                 request = self._received[:size]
                 del self._received[:size]
-                answer(memoryview(request))
+                if self._path and wire.HEADER_IN.unpack_from(request)[1] == wire.HANG_UP:
+                    self._listen_again()
+                else:
+                    answer(memoryview(request))
             if self._unsent:
                 del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
@@ -87,8 +96,9 @@ class Stream:
             raise Disconnected from error
 
     def send(self, header: bytes, body: wire.Body) -> None:
-        self._unsent += header
-        self._unsent += body
+        if self._connected:
+            self._unsent += header
+            self._unsent += body
 
     def close(self) -> None:
         self._socket.close()
@@ -99,6 +109,16 @@ class Stream:
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.MAX_REQUEST)
         self._connected = True
+        self._on_connect()
+
+    def _listen_again(self) -> None:
+        try:
+            listener = sockets.listen_again(Path(self._path))
+        except OSError as error:
+            raise Disconnected from error
+        self._socket.close()
+        self._socket, self._connected = listener, False
+        self._received.clear()
 
     def _receive(self) -> None:
         if not (data := self._socket.recv(1 << 17)):

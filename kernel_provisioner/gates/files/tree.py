@@ -148,11 +148,12 @@ class Tree:
         self.owner = owner
         self.roots: dict[str, Node] = {}
         self._nodes: dict[int, Node] = {}
-        self._last_id = wire.ROOT  # Ids are never used twice.
+        self.last_id = wire.ROOT  # Ids are never used twice.
         self._devices: dict[int, int] = {}
         self.outdated: list[int] = []  # Nodes whose attributes the guest must be told to drop.
         self._borrowed: list[int] = []
         self._passed: dict[Inode, int] = {}  # The numbers of staged copies, and of what they stand for.
+        self._kept: set[int] = set()  # The numbers in that table that come from a checkpoint.
 
     def add(self, share: Share) -> None:
         self.roots[share.name] = self._new(share, None, "", os.stat(share.leaf, dir_fd=share.fd))
@@ -267,21 +268,41 @@ class Tree:
         """An inode number that is unique though the shares lie on several filesystems."""
         if self._passed and (passed := self._passed.get((device, inode))):
             return passed
-        return inode ^ (self._devices.setdefault(device, len(self._devices) + 1) & 0x7F) << 56
+        number = inode ^ (self._devices.setdefault(device, len(self._devices) + 1) & 0x7F) << 56
+        while number in self._kept:  # The host has since given that inode to another file.
+            number = (number + (1 << 48)) % (1 << 64) | 1 << 63
+        return number
+
+    def keep_number(self, inode: Inode, number: int) -> None:
+        """Go on showing a file under its number from before a restore. SQLite stops writing if it changes."""
+        if inode not in self._passed and number not in self._kept:
+            self._passed[inode] = number
+            self._kept.add(number)
+
+    def ids(self) -> list[int]:
+        return list(self._nodes)
+
+    def relabel(self, node: Node, id: int) -> None:
+        del self._nodes[node.id]
+        node.id, self._nodes[id] = id, node
+
+    def nameless(self, share: Share, name: str, status: os.stat_result) -> Node:
+        """A node for a file that has lost its ``name``."""
+        return self._new(share, None, name or "deleted", status)
 
     def pass_number(self, old: Inode, new: Inode) -> None:
         """Give a copy the number of its original, which gets one that no file has had."""
         if len(self._passed) < _MAX_PASSED:
-            self._last_id += 1
-            self._passed[new], self._passed[old] = self.number(*old), self._last_id | 1 << 54
+            self.last_id += 1
+            self._passed[new], self._passed[old] = self.number(*old), self.last_id | 1 << 54
 
     def attributes(self, status: os.stat_result) -> bytes:
         number = self.number(status.st_dev, status.st_ino) ^ kind_bits(status.st_mode)
         return wire.attributes(status, number, self.owner)
 
     def _new(self, share: Share, parent: Node | None, name: str, status: os.stat_result) -> Node:
-        self._last_id += 1
-        node = self._nodes[self._last_id] = Node(self._last_id, share, parent, name, status)
+        self.last_id += 1
+        node = self._nodes[self.last_id] = Node(self.last_id, share, parent, name, status)
         return node
 
     def _is_spare(self, node: Node) -> bool:

@@ -54,6 +54,10 @@ class Op(IntEnum):
     RENAME2 = 45
 
 
+# This request is our own. A microVM's agent sends it before a save, and dials again afterwards.
+HANG_UP = 1 << 16
+
+
 # What INIT asks for. There is no write-back cache: a refused write must fail where it is made.
 ASYNC_READ, ATOMIC_O_TRUNC, BIG_WRITES, AUTO_INVAL_DATA, MAX_PAGES = 1, 1 << 3, 1 << 5, 1 << 12, 1 << 22
 HANDLE_KILLPRIV = 1 << 19  # We clear setuid bits ourselves, so Linux need not ask for them before a chown.

@@ -54,7 +54,7 @@ class Gate:
         self.events, self._answers = [], queue.Queue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
-        self._holder = None
+        self._holder = self.listening_at = None
 
     def _read(self):
         try:
@@ -122,14 +122,17 @@ class Gate:
         assert not check or result.returncode == 0, (result.stdout, result.stderr, self.notes())
         return result
 
-    def dial(self):
-        """Attach it to a listener, and connect as a microVM would."""
-        path = self.base / f"{self.name}.socket"
+    def listen(self):
+        self.listening_at = path = self.base / f"{self.name}.socket"
+        path.unlink(missing_ok=True)
         with sockets.listen(path) as listener:
-            self.ask("attach_files", [listener.fileno()], kind="listener", owner=OWNER)
-        connection = sockets.connect(path)
+            self.ask("attach_files", [listener.fileno()], kind="listener", owner=OWNER, path=str(path))
+        return self
+
+    def dial(self):
+        """Connect as a microVM would. It is attached to a listener first, unless it has one."""
+        connection = sockets.connect(self.listening_at or self.listen().listening_at)
         connection.settimeout(WAIT)
-        path.unlink()
         return connection
 
     def claim(
@@ -153,6 +156,7 @@ class Gate:
             "claim_files",
             id=self.name,
             expect=expect,
+            tables=settings.pop("tables", ""),
             policy=Policy().to_json() | settings,
             shares={share.pop("name"): share for share in shares},
             environments=[str(path) for path in environments],

@@ -24,13 +24,16 @@ def request(op, node, body=b"", unique=1):
 
 class Guest:
     def __init__(self, gate):
-        self.socket = gate.dial()
+        self.gate, self.socket = gate, gate.dial()
         self._replies = self.socket.makefile("rb")
 
-    def reply(self):
+    def message(self):
         size, code, unique = wire.HEADER_OUT.unpack(self._replies.read(wire.HEADER_OUT.size))
-        body = self._replies.read(size - wire.HEADER_OUT.size)
-        return (-code, body, unique) if unique else self.reply()  # A notification answers nothing.
+        return -code, self._replies.read(size - wire.HEADER_OUT.size), unique
+
+    def reply(self):
+        message = self.message()
+        return message if message[2] else self.reply()  # A notification answers nothing.
 
     def ask(self, op, node, body=b""):
         self.socket.sendall(request(op, node, body))
