@@ -66,6 +66,7 @@ class Server:
         self._tree = tree
         self._send = send
         self._gvisor = gvisor
+        self._has_connected = False
         self._unseen = UnseenErrors(tree, report, gvisor)
         self.watch = Watch(tree)
         self.handles = handles = Handles(tree)
@@ -195,6 +196,9 @@ class Server:
 
     def outdate_all(self) -> None:
         """Have a guest that has connected again drop its attributes, and after a restore its pages too."""
+        is_new, self._has_connected = not (self._has_connected or self.tables.are_restored), True
+        if is_new:
+            return
         notice = wire.HEADER_OUT.pack(
             wire.HEADER_OUT.size + wire.INVAL_INODE.size, wire.NOTIFY_INVAL_INODE, 0
         )
