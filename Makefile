@@ -89,11 +89,15 @@ test-adapters: $(ADAPTERS)/installed build/state/runtimes
 	$(ADAPTERS)/bin/pytest --disable-plugin-autoload -p anyio -p timeout -p xdist tests/adapters \
 		--numprocesses 2 --dist loadfile
 
+# An emulated machine can use only one core, so the tests are split between two.
+IN_MICROVM := pytest -p no:cacheprovider --timeout 1800 -m "not slow" --durations 5
+SAVING := tests/contract/test_checkpoints.py tests/contract/test_pausing.py
+
 .PHONY: test-microvm
 test-microvm: install
 	.ci/install-packages microvm
-	$(BIN)/python -m tests.microvm.harness pytest -p no:cacheprovider --timeout 1800 -m "not slow" \
-		--durations 5 tests/contract tests/microvm
+	$(BIN)/python -m tests.microvm.harness $(IN_MICROVM) tests/contract $(addprefix --ignore=,$(SAVING)) \
+		+ $(IN_MICROVM) $(SAVING) tests/microvm
 
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \

@@ -2,7 +2,10 @@ import compileall
 import os
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,7 +63,28 @@ def _prepare_emulator(state):
     return disk.held_by(holder), [*folders, *map(os.path.realpath, _SOURCES)]
 
 
-def main(command):
+def _emulate(commands, variables, state):
+    """Each command gets a machine and a core. The output of all but the first is shown at the end."""
+    prepared = _prepare_emulator(state)
+
+    def run(number):
+        disk = state / f"disk{number or ''}"
+        if not number:
+            return emulator.run(commands[0], variables, disk, *prepared), b""
+        with tempfile.TemporaryFile() as output:
+            status = emulator.run(commands[number], variables, disk, *prepared, number, output)
+            output.seek(0)
+            return status, output.read()
+
+    with ThreadPoolExecutor(len(commands)) as pool:
+        statuses, outputs = zip(*pool.map(run, range(len(commands))), strict=True)
+    sys.stdout.buffer.write(b"".join(outputs))
+    return max(statuses)
+
+
+def main(words):
+    """A word "+" separates commands."""
+    commands = [list(group) for is_plus, group in groupby(words, "+".__eq__) if not is_plus]
     supplies.fetch()
     state = supplies.checkout_folder()
     with locked(state / "lock"):
@@ -68,7 +92,7 @@ def main(command):
         example_image.prepare(state)
         variables = {"SANDBOX_TEST_ISOLATION": "microvm", "SANDBOX_TEST_STATE": str(state)}
         if not run_trial(state, patience=_TRIAL_PATIENCE):
-            return subprocess.call(command, env=os.environ | variables)
+            return max(abs(subprocess.call(each, env=os.environ | variables)) for each in commands)
         print("This machine cannot run a microVM, so the tests run in an emulated one.", flush=True)
         with suppress(SandboxError):  # One slow test needs gVisor too.
             (state / "runtimes/runsc").unlink(missing_ok=True)
@@ -85,7 +109,7 @@ def main(command):
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_PLUGINS": "pytest_timeout",
         }
-        return emulator.run(command, variables, state / "disk", *_prepare_emulator(state))
+        return _emulate(commands, variables, state)
 
 
 sys.exit(main(sys.argv[1:]))

@@ -57,19 +57,21 @@ exec switch_root /root /run/busybox sh /run/init
 """
 
 
-def _confine():
+def _confine(number):
     """Keep all of QEMU's threads on one core, or a busy microVM hangs or resets within minutes.
 
     The likely cause is that QEMU 10.0 changes a CPU's pending interrupts without a lock at each nested exit.
     """
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    cores = sorted(os.sched_getaffinity(0), reverse=True)
+    os.sched_setaffinity(0, {cores[number % len(cores)]})
     die_with_parent()
 
 
-def run(command, variables, disk, layers, folders):
+def run(command, variables, disk, layers, folders, number=0, output=None):
     """Run ``command`` as root in a fresh emulated machine, in this folder. Returns its exit status.
 
     Its temporary files go on ``disk``. It reads ``folders`` from ``layers``, which is far faster than 9P.
+    Machines that run at once have different numbers.
     """
     folder = os.getcwd()
     words = [*(f"{name}={value}" for name, value in variables.items()), f"TMPDIR={KEPT}/tmp", *command]
@@ -105,7 +107,12 @@ def run(command, variables, disk, layers, folders):
             qemu += ["-drive", f"file={layer},format=raw,if=virtio,readonly=on"]
         qemu += ["-serial", "stdio", "-serial", f"file:{work}/status"]
         subprocess.run(
-            qemu, stdin=subprocess.DEVNULL, env=supplies.environment(), preexec_fn=_confine, check=True
+            qemu,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            env=supplies.environment(),
+            preexec_fn=lambda: _confine(number),
+            check=True,
         )
         status = Path(work, "status").read_text().strip()
     if not status:
