@@ -22,7 +22,8 @@ class Warden:
     def __init__(self):
         self.settled, self.records, self._numbers = asyncio.Queue(), [], count(1)
         self.recorder = SimpleNamespace(cell=1, record=lambda _, fields: self.records.append(fields))
-        self.questions = questions.Questions(SimpleNamespace(request=self.settled.put_nowait), self.recorder)
+        gate = SimpleNamespace(request=self.settled.put_nowait)
+        self.questions = questions.Questions(lambda: gate, self.recorder)
 
     def hold(self, host):
         self.questions.hear(Held(next(self._numbers), host, 443, host, None))
