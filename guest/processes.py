@@ -55,12 +55,13 @@ def stop_cell(kernel: int, older: set[int]) -> None:
 
     A background process has a session of its own. What an older one has started meanwhile is spared too.
     """
-    sessions = {session for _, session in _family(older).values()} - {kernel, os.getsid(0), 0}
+    earlier = _family(older)
+    sessions = {session for _, session in earlier.values()} - {kernel, os.getsid(0), 0}
 
     def started() -> list[int]:
         if not sessions:
             return running(listed() - older)
-        family, found = _family(listed()), []
+        family, found = earlier | _family(listed() - older), []
         for pid in family.keys() - older:
             ancestor, seen = pid, set(older)
             while ancestor in family and ancestor not in seen and family[ancestor][1] not in sessions:

@@ -7,6 +7,7 @@ import sys
 import pexpect
 
 from kernel_provisioner import Sandbox
+from tests.contract.test_limits import PLAIN
 from tests.kernels import PATIENCE
 
 
@@ -17,6 +18,7 @@ def test_a_process_outlasts_a_timeout_and_a_folder_comes_out(sandbox_home, tmp_p
         process = box.spawn(
             "read name; cp data $name; echo $WORD; exit 3", cwd="/tmp/work", env={"WORD": "ok"}
         )
+        box.run(PLAIN)
         assert box.shell("sleep 6000", timeout=PATIENCE / 60).error.name == "CellTimeout"
         process.write("copy\n")
         assert (process.wait(PATIENCE), box.processes()[0].read()) == (3, "ok\n")
