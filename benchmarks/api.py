@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +17,11 @@ from .harness import Bench, Kernel, timed, wait_for
 from .rows import Row
 
 _POOL = Policy().pool_size
+
+
+def _plain_start(project: Path) -> float:
+    with Kernel(None, project) as kernel:
+        return kernel.start_time
 
 
 def api(bench: Bench) -> Iterator[Row]:
@@ -32,11 +38,7 @@ def api(bench: Bench) -> Iterator[Row]:
         bench.settle(_POOL)
         return seconds
 
-    def plain() -> float:
-        with Kernel(None, project) as kernel:
-            return kernel.start_time
-
-    ours, theirs = bench.in_turns(10, sandboxed, plain)
+    ours, theirs = bench.in_turns(10, sandboxed, partial(_plain_start, project))
     yield Row("`Sandbox()` to its first result, from the pool", ours, theirs, ratio=0.17)
 
 
@@ -107,9 +109,5 @@ def command(bench: Bench) -> Iterator[Row]:
         bench.settle(_POOL)
         return seconds
 
-    def plain() -> float:
-        with Kernel(None, project) as kernel:
-            return kernel.start_time
-
-    ours, theirs = bench.in_turns(10, sandboxed, plain)
+    ours, theirs = bench.in_turns(10, sandboxed, partial(_plain_start, project))
     yield Row("`jupyter-sandbox run -- true`, from the pool", ours, theirs, ratio=1)
