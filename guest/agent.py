@@ -230,14 +230,13 @@ class Agent:
     def _on_hold_output(self, request: Message) -> None:
         self._kernel.tell(request | {"op": "hold", "quiet": True})  # The kernel may be busy.
 
-    def _on_freeze(self, request: Message) -> Message:
+    def _on_freeze(self, request: Message) -> None:
         """``thaw`` must follow, also if this fails."""
         self._freezer.freeze(request["patience"])
-        cut = network.sleep(request["cut"])
+        network.sleep(request["cut"])
         open_files.write_back_mappings(self._shared)
         self._machine.flush()
         self._machine.freeze()
-        return {"connections": cut}
 
     def _on_thaw(self, request: Message) -> None:
         self._machine.thaw(request)

@@ -66,10 +66,10 @@ class _Network:
         while self.loop.step(_SETTLE) and time.monotonic() < deadline:
             pass
 
-    def close(self, cut: bool) -> int:
+    def close(self, cut: bool) -> None:
         self.loop.stop()
         self._thread.join()
-        if (count := self.connections()) and not cut:
+        if not cut and self.connections():
             self._start(self.loop.run)
             raise RuntimeError("it has an open connection")
         self._shortcuts.close()
@@ -85,7 +85,6 @@ class _Network:
             part.close()
         self._host.hang_up()
         self.loop.close()
-        return count
 
 
 def start(dial: Callable[[], socket.socket]) -> None:
@@ -119,16 +118,16 @@ def connections() -> int:
     return wake().connections()
 
 
-def sleep(cut: bool) -> int:
-    """Close all of it, for a checkpoint. Returns how many connections that has cut, which needs ``cut``."""
+def sleep(cut: bool) -> None:
+    """Close all of it, for a checkpoint. Without ``cut``, this fails if a connection is open."""
     global _network
-    count, _network = wake().close(cut), None
+    wake().close(cut)
+    _network = None
     for each in lingering.on_device():  # A restored gVisor would not have that address.
         raise RuntimeError(
             f"a {each.protocol} socket (port {each.port}) uses the sandbox's outward address. Close it, or "
             "bind it to 127.0.0.1 or 0.0.0.0"
         )
-    return count
 
 
 def resume(config: dict[str, Any] | None) -> None:

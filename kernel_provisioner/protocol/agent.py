@@ -161,11 +161,7 @@ class HoldOutput(Request[Done], frozen=True):
     number: int  # That message carries it, so that one from an earlier hold can be told apart.
 
 
-class Cut(Done, frozen=True):
-    connections: _Count
-
-
-class Freeze(Request[Cut], frozen=True):
+class Freeze(Request[Done], frozen=True):
     """Stop every process, and close every stream to the host but this one. ``Thaw`` must follow."""
 
     cut: bool  # Without it, this fails if a connection is open.

@@ -76,7 +76,7 @@ async def _save_if_cheap(context: Context, pace: Pace) -> None:
             return
         async with checkpoints.holding():
             began = time.monotonic()
-            tables, _ = await checkpoints.saving.save(job, asked=False)
+            tables = await checkpoints.saving.save(job, asked=False)
             pace.took(time.monotonic() - began, held.memory)
             finish = checkpoints.finishing(None, True, tables)
         checkpoints.saved((await job.ask(finish, JOB_PATIENCE)).checkpoint)

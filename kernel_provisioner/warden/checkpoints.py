@@ -239,7 +239,7 @@ class Checkpoints:
                 messages.BeginSave(held.memory, held.mapped, held.shared, held.opened, spared), JOB_PATIENCE
             )
             try:
-                tables, _ = await self.saving.save(job, asked=True, keep=keep if mark else None)
+                tables = await self.saving.save(job, asked=True, keep=keep if mark else None)
             finally:
                 self._tell_of_cut(held.connections - calls)
             if not mark:

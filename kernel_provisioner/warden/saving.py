@@ -69,8 +69,8 @@ class Saving:
         job: Link[None],
         asked: bool,
         keep: Callable[[messages.GateTables], Awaitable[None]] | None = None,
-    ) -> tuple[messages.GateTables, int]:
-        """Returns the gates' tables, and how many connections were cut. The guest goes on if this fails.
+    ) -> messages.GateTables:
+        """Returns the gates' tables. The guest goes on if this fails.
 
         A save that nobody ``asked`` for cuts no connection, and waits only briefly for a busy guest. Once
         ``keep`` has succeeded the guest stays frozen, and the caller must end it.
@@ -82,9 +82,7 @@ class Saving:
             await self._hold_output(readiness)
             await self._needed(self._close_channels())
             try:
-                connections = (
-                    await sandbox.agent.direct.ask(agent.Freeze(asked, readiness), patience)
-                ).connections
+                await sandbox.agent.direct.ask(agent.Freeze(asked, readiness), patience)
                 await sandbox.files.ask(gates.Cell(None), patience)
                 await self._save_frozen(job)
                 network = await sandbox.network.ask(gates.SaveNetwork(), patience)
@@ -92,14 +90,14 @@ class Saving:
                 tables = messages.GateTables(network, files, self._context.carried.growth)
                 if keep:
                     await keep(tables)
-                    return tables, connections
+                    return tables
             except SandboxError:
                 await self._needed(self._thaw(None))
                 raise
             await self._needed(self._thaw(None))
         finally:
             sandbox.agent.release()
-        return tables, connections
+        return tables
 
     async def _needed(self, step: Awaitable[None]) -> None:
         """Take a step without which the kernel cannot go on."""
