@@ -126,7 +126,7 @@ def test_it_does_not_start_if_a_client_could_get_around_the_lock(
 
 
 def test_the_documented_command_is_locked_even_if_its_configuration_file_is_missing(sandbox_home, project):
-    documented = re.search(r"jupyter kernelgateway (.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    documented = re.search(r"jupyter kernelgateway (.*?)```", (ROOT / "docs/gateway.md").read_text(), re.S)
     port = free_port()
     api = Api(f"http://127.0.0.1:{port}/", secrets.token_hex(16))
     argv = [*GATEWAY[:-1], *documented[1].replace("\\", "").split(), "--ip=127.0.0.1", f"--port={port}"]
