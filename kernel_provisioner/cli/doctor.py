@@ -141,8 +141,11 @@ def _policy(kernel: str) -> Finding:
 
 def _gvisor(kernel: str) -> Finding:
     from ..backends.firecracker import known_obstacle
+    from ..runtimes import page_size
     from ..runtimes.runsc import find_runsc, is_old, pinned_release, runsc_release
 
+    if why := page_size.obstacle():
+        return "warn" if _wants_container(kernel) else "fail", why
     try:
         runsc = find_runsc(state_home())
     except SandboxError as error:

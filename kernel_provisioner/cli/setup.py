@@ -14,7 +14,7 @@ from ..client.state import state_home
 from ..control.maintenance import prepare
 from ..errors import SandboxError
 from ..policy import Policy, show_isolation
-from ..runtimes import runsc
+from ..runtimes import page_size, runsc
 from . import gpu, images, microvm
 from .policy import DEFAULT_KERNEL, kernel_config
 
@@ -58,6 +58,7 @@ def setup_command(
     else:
         policy, state = resolve(Path.cwd(), kernelspec=config).policy, state_home()
 
+    page_size.check(policy.isolation)
     required = policy.isolation == "microvm"
     try:
         path = runsc.install_runsc(state, runsc_source, click.echo, images.progress())

@@ -20,7 +20,7 @@ from ..errors import SandboxError
 from ..system.atomic import replacing
 from ..system.locks import locked
 from ..system.paths import remove_tree, shipped
-from . import distribution
+from . import distribution, page_size
 from .download import Progress, fetch, file_digest
 
 SOURCES = ("path", "distribution", "release")  # In the order in which "auto" tries them.
@@ -68,6 +68,7 @@ def install_runsc(
     state: Path, source: str = "auto", say: Callable[[str], None] = print, progress: Progress | None = None
 ) -> Path:
     """Make a runsc from one of ``SOURCES`` the one in use. "auto" keeps a working earlier choice."""
+    page_size.check("gvisor")
     runtimes = state / "runtimes"
     link = runtimes / "runsc"
     failures = []

@@ -29,6 +29,7 @@ from ..protocol import worker as messages
 from ..protocol.base import Done, R, Request
 from ..protocol.gates import AttachFiles, AttachNetwork
 from ..protocol.launch import Claim, Order
+from ..runtimes import page_size
 from ..system import linux
 from ..system.logs import ignoring
 from ..system.paths import private_directory, remove_tree
@@ -87,6 +88,7 @@ class LocalWorkers:
 
 def plan(order: Order, state: Path) -> tuple[host.Image, Shape, choice.Choice]:
     """What an order comes to on this machine."""
+    page_size.check(order.isolation)
     if order.image == "host":
         image = host.load(order.python, order.home, state)
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...errors import SandboxError
 from ...images import disk
+from ...runtimes import page_size
 from ...runtimes.firecracker import Runtime, find_runtime
 from ...storage.scratch_disk import find_mke2fs
 from ...system.atomic import write_file
@@ -66,6 +67,8 @@ def run_trial(state: Path, again: bool = False, patience: float = _PATIENCE) -> 
 
 def kvm_obstacle() -> str | None:
     """Why this user cannot use KVM at all, if that is so."""
+    if page_size.obstacle():
+        return "Firecracker supports only a Linux with 4 KiB pages."
     if not os.path.exists(_KVM):
         return (
             f"This machine has no {_KVM}. Turn on virtualisation in its firmware or, if it is a virtual "
