@@ -1,6 +1,7 @@
 """Which folder a notebook's sandbox shares, and which folders no sandbox ever does."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _PARENTS = (
     "/var/home /var/mnt /var/opt /var/srv /var/tmp /var/www"
 )
 _HOLDS_PROJECTS = dict.fromkeys(_SYSTEM.split(), False) | dict.fromkeys(_PARENTS.split(), True)
+# Where a Linux machine shows the homes of the system that it runs on: WSL those of Windows, and Lima a Mac's.
+_OUTER_HOMES = re.compile(r"/Users|/mnt/[a-z]/(?i:users)")
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ def _marked(folder: Path, home: Path) -> Iterator[Path]:
     for place in (folder, *folder.parents):
         if str(place) in _HOLDS_PROJECTS or any(each.is_relative_to(place) for each in homes):
             return
+        if _is_outer_home(place):
+            return
         if any(os.path.lexists(place / marker) for marker in (".git", places.PROJECT_FILE)):
             yield place
 
@@ -133,6 +138,8 @@ def refusal(
     for each in own:
         if each.is_relative_to(path):
             return "it is your home folder" if each == path else "it holds your home folder"
+    if any(_OUTER_HOMES.fullmatch(str(each)) and os.path.isdir(each) for each in (path, path / "Users")):
+        return "it holds users' home folders"
     homes = own | _homes_around(path)
     cache = {each / ".cache" for each in own if caches and places.real(each / ".cache") in path.parents}
     for place in (path, *path.parents):
@@ -161,9 +168,14 @@ def _homes(home: Path) -> set[Path]:
     return {places.real(home), places.passwd_home(os.getuid()) or places.real(home)}
 
 
+def _is_outer_home(path: Path) -> bool:
+    """WSL opens its shell in the home folder of Windows, so that is an easy one to share by mistake."""
+    return _OUTER_HOMES.fullmatch(str(path.parent)) is not None
+
+
 def _homes_around(path: Path) -> set[Path]:
     """The folders at or above ``path`` that are the homes of their owners."""
-    found = set()
+    found = set(filter(_is_outer_home, (path, *path.parents)))
     for place in (path, *path.parents):
         with suppress(OSError):
             if places.passwd_home(place.stat().st_uid) == place:

@@ -69,6 +69,18 @@ def test_peoples_folders_are_not(machine, path):
     assert machine.refusal(Path(path)) is None
 
 
+@pytest.mark.parametrize("homes", ["/mnt/c/Users", "/mnt/d/USERS", "/Users"])
+def test_the_homes_of_windows_and_of_a_mac_are_refused(machine, monkeypatch, homes):
+    """WSL and Lima show them at these paths."""
+    there = {homes, "/mnt/c/Users", f"{homes}/ada/.git", f"{homes}/ada/work"}
+    monkeypatch.setattr(os.path, "isdir", lambda path: str(path) in there)
+    monkeypatch.setattr(os.path, "lexists", os.path.isdir)
+    for path in ("/mnt/c", homes, f"{homes}/ada", f"{homes}/ada/.ssh"):
+        assert "home folder" in machine.refusal(Path(path))
+    assert machine.refusal(Path("/mnt/e")) is None
+    assert machine.project(Path(homes, "ada/work")).root == Path(homes, "ada/work")
+
+
 def test_home_and_its_dot_folders_are_refused_through_any_link(machine):
     for index, target in enumerate([".", "..", ".aws", ".config/gcloud"]):
         link = machine.repo / f"link{index}"
