@@ -1,5 +1,6 @@
 """The errors that reach a user."""
 
+import sys
 from enum import StrEnum
 
 
@@ -28,3 +29,22 @@ class SandboxError(Exception):
 
 class GuestFault(SandboxError):
     """The guest broke a protocol or one of its stated limits. It ends that one sandbox."""
+
+
+def this_system() -> str:
+    return {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+
+
+def needs_linux() -> SandboxError:
+    """The one answer that macOS and Windows get from everything that would start or control a sandbox."""
+    return SandboxError(
+        f"Sandboxes need Linux, and this is {this_system()}. Use them through a Kernel Gateway in a Linux "
+        "machine (WSL 2, Lima or a server), and run commands and programs that control them there. "
+        "`jupyter sandbox setup` prints the steps.",
+        code=Code.REFUSED,
+    )
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise needs_linux()

@@ -21,11 +21,11 @@ from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_core.paths import jupyter_data_dir
 
 from . import locations
-from .errors import SandboxError
+from .errors import SandboxError, require_linux
 from .notebook_marks import Marks
 
 _ENGINE_NAME = "sandbox"  # The entry point's name.
-_STAMP_KEY = "sandbox"  # This repeats `audit.notebook.KEY`, because that module imports only on Linux.
+_STAMP_KEY = "sandbox"  # This repeats `audit.notebook.KEY`, because that module is slow to import.
 
 _log = logging.getLogger(__name__)
 
@@ -175,6 +175,7 @@ _INSTALLED_AT = _installed_at()
 @cache
 def _sandboxed_part() -> Any:
     """Import all that a sandboxed run needs in one step, unless it would come from another release."""
+    require_linux()
     if _installed_at() != _INSTALLED_AT:
         raise SandboxError(
             "jupyter-sandbox was upgraded or reinstalled after this program imported papermill. Start the "

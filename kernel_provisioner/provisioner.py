@@ -1,5 +1,7 @@
 """The kernel provisioner: what Jupyter's kernel managers talk to."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import signal
@@ -13,16 +15,20 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Any as AnyTrait
 from traitlets.config import LoggingConfigurable
 
-from . import records
-from .client.endpoints import PORT_NAMES, Endpoints
-from .client.launch import describe, unasked, working_folder
-from .client.lease import Lease
-from .client.stand_in import StandIn
-from .errors import SandboxError
-from .policy import SETTINGS
-from .protocol.checkpoints import Origin
-from .protocol.launch import Order
-from .storage import paused
+from .errors import SandboxError, require_linux
+
+if sys.platform == "linux":
+    from . import records
+    from .client.endpoints import PORT_NAMES, Endpoints
+    from .client.launch import describe, unasked, working_folder
+    from .client.lease import Lease
+    from .client.stand_in import StandIn
+    from .policy import SETTINGS
+    from .protocol.checkpoints import Origin
+    from .protocol.launch import Order
+    from .storage import paused
+else:  # Jupyter can load the class, and `pre_launch` refuses each kernel.
+    SETTINGS = {}
 
 # The manager looks every 0.1 s for a kernel that it has asked to go. Waiting here lets it see that at once.
 _EXIT_PATIENCE = 0.5
@@ -66,6 +72,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         return self._launched
 
     async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        require_linux()
         kwargs = await super().pre_launch(**kwargs)
         return kwargs | {"cmd": []}  # Nothing that the kernelspec names is run on the host.
 

@@ -1,6 +1,7 @@
 """A sandbox as the ``backend`` of a Deep Agent. Needs the extra ``deepagents``."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,11 @@ from typing import Any, TypeVar, cast
 from deepagents.backends import protocol
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
+
+from ..errors import needs_linux
+
+if sys.platform != "linux":
+    raise needs_linux()
 
 from ..api import Sandbox
 from ..errors import SandboxError

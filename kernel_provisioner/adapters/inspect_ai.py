@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import sys
 import tomllib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -24,10 +25,12 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from ..api import AsyncSandbox
-from ..api.settings import checked
-from ..errors import SandboxError
-from ..policy.values import show_size
-from . import _commands as commands
+from ..errors import SandboxError, require_linux
+
+if sys.platform == "linux":  # Inspect loads this module for every evaluation, on any system.
+    from ..api.settings import checked
+    from ..policy.values import show_size
+    from . import _commands as commands
 
 __all__ = ["JupyterSandboxEnvironment", "SandboxSettings"]
 
@@ -38,6 +41,7 @@ class SandboxSettings(BaseModel, extra="allow", frozen=True):
     """The keywords of ``Sandbox``, as the ``config`` of a ``SandboxEnvironmentSpec``."""
 
     def __init__(self, **settings: Any) -> None:
+        require_linux()
         checked(settings, "SandboxSettings")
         super().__init__(**settings)
 
@@ -47,6 +51,7 @@ class SandboxSettings(BaseModel, extra="allow", frozen=True):
 
 
 def _settings(config: SandboxEnvironmentConfigType | None) -> dict[str, Any]:
+    require_linux()
     if config is None or isinstance(config, SandboxSettings):
         return config.model_dump() if config else {}
     if isinstance(config, str) and config.endswith(".toml"):

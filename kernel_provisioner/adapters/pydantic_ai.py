@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import posixpath
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ from pydantic_ai.workspaces import (
     WorkspaceUnavailableError,
 )
 from pydantic_ai.workspaces.protocol import validate_timeout
+
+from ..errors import needs_linux
+
+if sys.platform != "linux":
+    raise needs_linux()
 
 from .. import records
 from ..api import AsyncSandbox, calls

@@ -10,6 +10,7 @@ and can be undone. ``AsyncSandbox`` does the work; ``Sandbox`` runs one on a thr
 - Whatever the code does comes back as data. Exceptions are for what the caller asked wrongly.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -57,5 +58,6 @@ else:
         """The first name loads the whole API. `jupyter sandbox run` needs only two of its modules."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        modules = [import_module(f"{__name__}.{each}") for each in ("blocking", "processes", "results")]
+        working = ("blocking", "processes") if sys.platform == "linux" else ("elsewhere",)
+        modules = [import_module(f"{__name__}.{each}") for each in (*working, "results")]
         return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -14,12 +14,16 @@ Invariants:
 - Nothing here holds more than one record, or one page of them, in memory.
 """
 
+import sys
+
 from .keys import public_key
 from .reader import Filter, LogReader, summaries
 from .record import TYPES, AuditError, Record
 from .store import expire, log_path, resolve_id
 from .verification import Verdict, export, verify
-from .writer import AuditLog, close_abandoned
+
+if sys.platform == "linux":  # An export can be read and verified on any system.
+    from .writer import AuditLog, close_abandoned
 
 __all__ = [
     "TYPES",

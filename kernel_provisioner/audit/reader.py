@@ -135,7 +135,8 @@ def _lines_backwards(file: BinaryIO, end: int) -> Iterator[bytes]:
     carried = b""  # The end of a line that starts further back.
     while end:
         start = max(0, end - max(_BLOCK, len(carried)))
-        *whole, _torn = (os.pread(file.fileno(), end - start, start) + carried).split(b"\n")
+        file.seek(start)
+        *whole, _torn = (file.read(end - start) + carried).split(b"\n")
         carried = whole.pop(0) + b"\n" if whole and start else b""
         if len(carried) > MAX_LINE:
             carried = b"\n"  # No record is this long, and what is left of it will not parse.

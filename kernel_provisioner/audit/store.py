@@ -5,16 +5,19 @@ so a reader never gets in a writer's way.
 """
 
 import os
+import sys
 import time
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
 from ..errors import SandboxError
-from ..system.locks import is_ofd_locked, try_ofd_lock
 from ..system.paths import checked_name
 from .record import AuditError
 from .seal import SEAL_SIZE
+
+if sys.platform == "linux":
+    from ..system.locks import is_ofd_locked, try_ofd_lock
 
 
 def log_path(state: Path, kernel_id: str) -> Path:
@@ -35,6 +38,8 @@ def read_seal(log: Path) -> bytes:
 
 
 def is_live(log: Path) -> bool:
+    if sys.platform != "linux":  # No writer runs here, so the log is a copy.
+        return False
     try:
         with log.open("rb") as file:
             return is_ofd_locked(file)

@@ -4,6 +4,7 @@ Exit status: 0 on success, 1 on failure, 2 on wrong usage. A user's mistake neve
 """
 
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -54,6 +55,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        if sys.platform != "linux" and cmd_name != "audit":
+            return import_module(f"{__name__}.elsewhere").command(cmd_name)
         module = import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command

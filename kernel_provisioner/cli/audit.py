@@ -17,11 +17,16 @@ from .. import audit
 from ..audit import AuditError, Filter, LogReader, Record
 from ..audit.notebook import verify_notebook
 from ..audit.store import last_written
-from ..client import service
-from ..client.state import state_home
-from ..policy import show_isolation
+from ..errors import require_linux
 from .text import inert
 from .timeline import CSV_COLUMNS, csv_row, timeline
+
+if sys.platform == "linux":
+    from ..client import service
+    from ..client.state import state_home
+    from ..policy import show_isolation
+else:  # `show` and `verify` work on files. The state directory can hold only a public key.
+    from .elsewhere import state_home
 
 #: How much of a long log the timeline shows unless asked for more.
 _LAST_PAGE = 1000
@@ -38,6 +43,8 @@ def audit_command() -> None:
     ID is a kernel's id, a unique prefix of it, or `last`. The administrator of the machine's service sees
     every user's logs, and can write USER:ID.
     """
+    if click.get_current_context().invoked_subcommand not in ("show", "verify"):
+        require_linux()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show a name.
 
@@ -243,8 +250,9 @@ def _locate(wanted: str) -> tuple[Path, str]:
 
 def _find(source: str) -> tuple[Path, str] | Path:
     """A kernel's id, or else a file. Ids come first: a guest can choose the names in a project."""
-    if "/" in source:
+    if "/" in source or (sys.platform != "linux" and os.path.isfile(source)):
         return Path(source)
+    require_linux()
     try:
         return _locate(source)
     except AuditError:

@@ -29,11 +29,6 @@ def describe(
     kernelspec_env: Mapping[str, str] = {},
 ) -> tuple[Path, Order, Claim]:
     """The state directory, order and claim for one start. It reads every policy file, and may block."""
-    if sys.platform != "linux":
-        raise SandboxError(
-            "Sandboxed Python needs Linux. Run Jupyter in WSL 2 or in a Linux virtual machine, or connect "
-            "to a Jupyter server on a Linux host."
-        )
     settings = dict(kernelspec)
     python = str(settings.pop("python", None) or sys.executable)
     resolved = resolve(folder, traitlets=traitlets, kernelspec=settings, environ=environ)

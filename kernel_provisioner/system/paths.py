@@ -12,7 +12,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
 def shipped(name: str) -> Path:
-    """``guest`` or ``snapshots``: inside the package in a wheel, beside it in a checkout."""
+    """``guest``, ``snapshots`` or ``deploy/lima``: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     packed = package / "_data" / name
     return packed if packed.is_dir() else package.parent / name

@@ -1,7 +1,6 @@
 """The commands ``setup`` and ``doctor``."""
 
 import json
-import platform
 from datetime import date
 
 import pytest
@@ -57,13 +56,6 @@ def test_doctor_judges_runsc_and_goes_on_after_a_failure(command, runsc, tmp_pat
     assert result.exit_code == 1 and "sandbox" not in found
     assert found["policy"][0] == "fail" and "Did you mean 'memory'" in found["policy"][1]
     assert found["gvisor"][0] == status and says in found["gvisor"][1]
-
-
-def test_doctor_off_linux(command, monkeypatch):
-    monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    result = command("doctor")
-    assert result.exit_code == 1 and result.stdout.startswith("fail  machine   Sandboxes need Linux")
-    assert "gvisor" not in result.stdout
 
 
 def test_setup_says_what_is_in_the_way(command, runsc, monkeypatch, tmp_path):
