@@ -38,6 +38,11 @@ c.Spawner.environment = {
     "JUPYTER_RUNTIME_DIR": lambda spawner: os.path.expanduser(f"~{spawner.user.name}/.jupyter/run"),
 }
 c.Spawner.args = ["--KernelManager.transport=ipc"]  # Any user could read a kernel's output from a TCP port.
+# A kernel holds its share of the user's quota until it is shut down, so two idle hours shut it down.
+c.Spawner.args += [
+    "--MappingKernelManager.cull_idle_timeout=7200",
+    "--MappingKernelManager.cull_connected=True",
+]
 
 # The locked-down mode. Without these lines, users also get ordinary kernels and terminals.
 c.Spawner.args += ["--ServerApp.kernel_spec_manager_class=kernel_provisioner.server.lockdown.SandboxedOnly"]

@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
 
 import pytest
@@ -17,6 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from kubespawner import KubeSpawner
 from traitlets.config import Config
 
+from kernel_provisioner.policy.settings import parse_settings
+from kernel_provisioner.supervisor.process import _RELEASE_PATIENCE
 from tests.deploy.namespaces import Namespaces, terminate
 from tests.deploy.web import Api, free_port
 from tests.kernels import PATIENCE, ROOT, eventually
@@ -38,6 +41,7 @@ def spawner_settings(values):
         "fs_gid": user.pop("fsGid"),
         "cmd": user.pop("cmd"),
         "environment": user.pop("extraEnv"),
+        "extra_pod_config": user.pop("extraPodConfig"),
         "init_containers": user.pop("initContainers"),
         **{f"mem_{kind}": size for kind, size in memory.items()},
         **{f"cpu_{kind}": count for kind, count in cpu.items()},
@@ -137,6 +141,30 @@ def test_the_containers_share_only_a_socket_and_the_work_volume(pod):
     assert not {"shareProcessNamespace", "hostPID", "hostNetwork", "hostIPC"} & pod["spec"].keys()
 
 
+def test_grace_culling_and_quotas_fit_together(pod):
+    values = yaml.safe_load((FOLDER / "values.yaml").read_text())
+    config = tomllib.loads((FOLDER / "sandbox.toml").read_text())
+    del config["ceilings"]["project"]  # It is a ceiling only, and no setting.
+    defaults, ceilings = (parse_settings(config[name], name) for name in ("defaults", "ceilings"))
+    kernels = config["service"]["max_kernels"]
+    memory = parse_settings({"memory": config["service"]["max_memory"]}, "service")["memory"]
+
+    def size(quantity):
+        return int(quantity.removesuffix("Gi")) << 30
+
+    # The Jupyter server gives its kernels time to exit, and only then is the sidecar told to stop.
+    grace = values["hub"]["config"]["KubeSpawner"]["delete_grace_period"]
+    assert grace == pod["spec"]["terminationGracePeriodSeconds"] >= 2 * _RELEASE_PATIENCE + 10
+    assert values["cull"]["timeout"] > ceilings["lifetime"]
+
+    limits = pod["spec"]["initContainers"][0]["resources"]["limits"]
+    assert kernels * defaults["memory"] <= memory < size(limits["memory"]) and ceilings["memory"] <= memory
+    (state,) = [each["emptyDir"] for each in pod["spec"]["volumes"] if each["name"] == "sandbox-state"]
+    # A default of the last three is also its ceiling.
+    stored = ("disk", "checkpoint_max_size", "undo_max_size", "audit_max_size")
+    assert kernels * sum((defaults | ceilings)[name] for name in stored) < size(state["sizeLimit"]) * 0.9
+
+
 @pytest.fixture
 def containers(pod, tmp_path):
     """Each of the pod's containers with its own mounts, as the image and the kubelet would leave them."""
@@ -165,22 +193,49 @@ def containers(pod, tmp_path):
         service = start(sidecar, argv=sidecar["command"])
         stack.callback(terminate, service.process)
         service.wait_for("Listening on")
+        assert service.run(*sidecar["startupProbe"]["exec"]["command"]).returncode == 0
         yield start(user), service
 
 
-def test_a_kernel_runs_across_the_containers(pod, containers, tmp_path):
-    own, service = containers
+def serve(pod, own, *changes):
+    """Start the user's server with the pod's options, in which each pair of ``changes`` replaces a text."""
     (container,) = pod["spec"]["containers"]
     environ = {each["name"]: each["value"] for each in container["env"] if "HUB" not in each["name"]}
     port = free_port()
     api = Api(f"http://127.0.0.1:{port}/", secrets.token_hex(16))
     options = [*container["args"][1:], "--ip=127.0.0.1", f"--port={port}", "--ServerApp.root_dir=work"]
+    for old, new in changes:
+        assert old in options
+        options = [*(each for each in options if each != old), *new.split()]
     server = own.start(
         "jupyter-server", *options, user="jovyan", environ=environ | {"JUPYTER_TOKEN": api.token}
     )
     own.wait_for("is running at", server)
     eventually(api.answers)
+    return api, environ
 
+
+def test_an_idle_kernel_gives_its_quota_back_although_the_panel_watches_it(pod, containers, tmp_path):
+    config = tmp_path / "sandbox-config/sandbox.toml"
+    config.write_text(config.read_text().replace("max_kernels = 4", "max_kernels = 1"))
+    culling = "--MappingKernelManager.cull_idle_timeout="
+    api, _ = serve(
+        pod, containers[0], (f"{culling}7200", f"{culling}2 --MappingKernelManager.cull_interval=1")
+    )
+    kernel = api.ask("POST", "api/kernels", path="")["id"]
+
+    def is_culled():
+        api.call("GET", f"jupyter-sandbox/v1/kernels/{kernel}")
+        return not api.ask("GET", "api/kernels")
+
+    eventually(is_culled)
+    assert api.ask("GET", f"jupyter-sandbox/v1/logs/{kernel}/verify")["status"] == "intact"
+    assert api.call("POST", "api/kernels", path="").status_code == 201
+
+
+def test_a_kernel_runs_across_the_containers(pod, containers, tmp_path):
+    own, service = containers
+    api, environ = serve(pod, own)
     kernel = api.ask("POST", "api/kernels", path="")["id"]
     code = "import os; open('made.txt', 'w').write('hi'); print(os.uname().nodename, os.getcwd())"
     assert api.run(kernel, code) == "sandbox /home/jovyan/work\n"
