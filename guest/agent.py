@@ -128,11 +128,11 @@ class Agent:
         self._in_snapshot = set(mapped)
         return {"files": sorted({*loaded, *mapped, *filter(None, ours)})}
 
-    def _start_kernel(self, config: Message) -> Message:
+    def _start_kernel(self, config: Message, **extra: object) -> Message:
         self._exited.clear()
         self._kernel = _Kernel(self._machine, config, self._kernel_exited)
         given = {key: config[key] for key in ("prefix", "preload", "dial")}
-        answer = self._kernel.ask({"folder": _FOLDER, **given})
+        answer = self._kernel.ask({"folder": _FOLDER, **given, **extra})
         self._ports.kernel_started(self._kernel.pid)
         return answer
 
@@ -172,17 +172,18 @@ class Agent:
         self._tools.claim(request["tools"], request["env"])
         request["processes"] = request["processes"] and self._machine.limit_processes(request["processes"])
         claim = {key: request[key] for key in ("op", "cwd", "env", "umask", "processes", "restarted")}
-        shadowed = self._kernel.ask(claim)["shadowed"]
-        if shadowed:
-            # The snapshot holds modules that this kernel would not have imported.
+        # The snapshot's ipykernel has no arguments, and may hold modules that this one would not import.
+        cold = bool(request["arguments"] or self._kernel.ask(claim)["shadowed"])
+        if cold:
             processes.send([-self._kernel.pid], signal.SIGKILL)
             self._exited.wait()
-            self._start_kernel({**self._config, "preload": [], "processes": request["processes"]})
+            config = {**self._config, "preload": [], "processes": request["processes"]}
+            self._start_kernel(config, claim=claim, arguments=request["arguments"])
             self._kernel.ask(claim)
             self._channels.connect()
         self._channels.hide()
         self._claimed = True
-        return {"cold": bool(shadowed)}
+        return {"cold": cold}
 
     def _on_open(self, request: Message) -> None:
         """Check that the devices can be opened. The host discards this sandbox afterwards."""

@@ -19,13 +19,14 @@ from .errors import SandboxError, require_linux
 
 if sys.platform == "linux":
     from . import records
+    from .client import curve, paths
     from .client.endpoints import PORT_NAMES, Endpoints
     from .client.launch import describe, unasked, working_folder
     from .client.lease import Lease
     from .client.stand_in import StandIn
     from .policy import SETTINGS
     from .protocol.checkpoints import Origin
-    from .protocol.launch import Order
+    from .protocol.launch import Claim, Order
     from .storage import paused
 else:  # Jupyter can load the class, and `pre_launch` refuses each kernel.
     SETTINGS = {}
@@ -50,7 +51,7 @@ def _is_a_servers(manager: Any) -> bool:
 class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc]
     """Runs a kernel in a sandbox. Each setting is a trait: ``c.SandboxProvisioner.cell_timeout = "5m"``.
 
-    It keeps no time and moves no message: a synchronous manager runs no event loop between its calls.
+    It keeps no time: a synchronous manager runs no event loop between its calls.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -63,6 +64,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         self._lease: Lease | None = None
         self._hold: records.Hold | None = None
         self._endpoints: Endpoints | None = None
+        self._described: tuple[Order, Claim] | None = None
         self._launched = self._leaving = self._has_started = self._was_killed = False
         #: It is set while the kernel has no sandbox because its last restart failed.
         self.stand_in: StandIn | None = None
@@ -94,7 +96,9 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 traitlets=self._traitlets(),
                 kernelspec=self._kernelspec_settings,
                 kernelspec_env=self.kernel_spec.env,
+                arguments=kwargs.get("extra_arguments") or (),
             )
+            self._described = order, claim
             claim = msgspec.structs.replace(claim, in_server=_is_a_servers(manager))
             if (mark := paused.read(state, claim.id)) and not (mark.has_expired or self._was_killed):
                 # Its supervisor or its warden went away while it was paused. Nobody asked for a new kernel.
@@ -145,17 +149,21 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
         }
 
     def _bind(self, manager: Any) -> Endpoints:
-        if getattr(manager, "curve_publickey", None):
-            raise SandboxError('Sandboxed Python does not speak CurveZMQ. Use transport = "ipc" instead.')
-        ports = {name: getattr(manager, name) for name in PORT_NAMES}
+        ports, keys = {name: getattr(manager, name) for name in PORT_NAMES}, curve.keys_for(manager)
         # At a restart the manager may ask for new ports, and it has deleted the files of ipc sockets.
-        if self._endpoints is None or self._endpoints.ports != ports or manager.transport != "tcp":
+        old = self._endpoints
+        if old and (old.ports, old.keys, manager.transport) == (ports, keys, "tcp"):
+            endpoints = old
+        else:
             self._close_endpoints()
-            self._endpoints = Endpoints(manager.transport, manager.ip, ports)
-            for name, port in self._endpoints.ports.items():
+            self._endpoints = endpoints = Endpoints(manager.transport, manager.ip, ports, keys)
+            for name, port in endpoints.ports.items():
                 setattr(manager, name, port)
         manager.write_connection_file()
-        return self._endpoints
+        return endpoints
+
+    def resolve_path(self, path: str) -> str | None:
+        return paths.resolve(path, *self._described) if self._described else None
 
     async def poll(self) -> int | None:
         if self._lease is None or not self._launched:

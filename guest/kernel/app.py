@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import logging
 import os
 import resource
 import socket
@@ -69,6 +70,43 @@ def _dial_out(app: Any, addresses: dict[str, str]) -> None:
     app._bind_socket = dial_and_bind
 
 
+def _initialize(app: Any, defaults: dict[str, str]) -> None:
+    """Initialize from ``sys.argv``. ipykernel refuses an option that is given twice."""
+    given = {argument.partition("=")[0] for argument in sys.argv}
+    rest = [f"{name}={value}" for name, value in defaults.items() if name not in given]
+    complaints: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.CRITICAL:
+            complaints.append(record.getMessage())
+        return True
+
+    app.log.addFilter(note)
+    try:
+        app.initialize([*rest, *sys.argv[1:]])
+    except SystemExit:
+        raise ValueError(" ".join(["ipykernel exits with these extra_arguments.", *complaints])) from None
+    finally:
+        app.log.removeFilter(note)
+
+
+def _filters_outputs() -> bool:
+    return os.environ.get("JUPYTER_SANDBOX_OUTPUTS") != "unfiltered"
+
+
+def _enter(claim: dict[str, Any]) -> None:
+    """Give this process the claim's variables, folder and limits."""
+    os.environ.update(claim["env"])
+    commands.chosen.update(claim["env"])
+    os.umask(claim["umask"])
+    os.chdir(claim["cwd"])
+    time.tzset()
+    if claim["processes"]:
+        resource.setrlimit(resource.RLIMIT_NPROC, (claim["processes"],) * 2)
+    if _filters_outputs():
+        plots.install()
+
+
 def _warm_up(shell: Any) -> None:
     """Do before the snapshot the work that IPython defers until the first cell, result or error."""
     tempfile.gettempdir()  # Its first call writes a test file, which would appear in every audit log.
@@ -94,7 +132,8 @@ class _Kernel:
         with open(f"{folder}/connection.json", "w") as file:
             json.dump({"transport": "ipc", "ip": f"{folder}/channel", "key": "", **ports}, file)
         os.makedirs(f"{folder}/ipython", exist_ok=True)
-        sys.argv = ["ipykernel_launcher", "-f", f"{folder}/connection.json"]
+        arguments = config.get("arguments", [])
+        sys.argv = ["ipykernel_launcher", "-f", f"{folder}/connection.json", *arguments]
         self.app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
             parent_handle=1  # With a parent handle, ipykernel prints no advice for terminal users.
         )
@@ -109,8 +148,11 @@ class _Kernel:
         self.app.init_iopub = init_lossless_iopub
         self.app.init_heartbeat = lambda: None  # The gate answers heartbeats.
         _dial_out(self.app, config["dial"])
-        self.app.initialize(
-            [*sys.argv[1:], f"--ipython-dir={folder}/ipython", "--HistoryManager.hist_file=:memory:"]
+        startup.install()
+        if arguments:  # They may name the project's files, or run code that needs the claim's variables.
+            _enter(config["claim"])
+        _initialize(
+            self.app, {"--ipython-dir": f"{folder}/ipython", "--HistoryManager.hist_file": ":memory:"}
         )
         # Standard output leads to the runtime's log, which has no use for a second copy of the cells' output.
         null = os.open(os.devnull, os.O_WRONLY)
@@ -123,7 +165,7 @@ class _Kernel:
         # ipykernel sleeps so that output arrives before the reply. The gate already ensures that order.
         self.app.kernel._execute_sleep = 0
         _warm_up(self.app.shell)
-        startup.install()
+        self._has_entered = bool(arguments)
         checkpoints.Channels()
         self._preloader = preload.Preloader(self._layer)
         self._preloader.on_reveal.append(startup.on_reveal)
@@ -171,16 +213,10 @@ class _Kernel:
         finders.update(kept)
 
     def claim(self, request: dict[str, Any]) -> dict[str, Any]:
-        os.environ.update(request["env"])
-        commands.chosen.update(request["env"])
-        os.umask(request["umask"])
-        os.chdir(request["cwd"])
-        time.tzset()
-        if request["processes"]:
-            resource.setrlimit(resource.RLIMIT_NPROC, (request["processes"],) * 2)
+        if not self._has_entered:
+            _enter(request)
         self._invalidate_import_caches()
-        if os.environ.get("JUPYTER_SANDBOX_OUTPUTS") != "unfiltered":
-            plots.install()
+        if _filters_outputs():
             self._preloader.on_reveal.append(plots.adapt)
         shell = self.app.shell
         shell.starting_dir = request["cwd"]

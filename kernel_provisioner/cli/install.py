@@ -26,6 +26,7 @@ def kernelspec(display_name: str, config: dict[str, Any]) -> dict[str, Any]:
         "interrupt_mode": "signal",
         "metadata": {
             "debugger": True,
+            "supported_encryption": ["curve"],
             "kernel_provisioner": {"provisioner_name": PROVISIONER, "config": config},
         },
     }

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import SandboxError
 from ..policy import check_ceiling, find_project
 from ..policy.environment import is_passed_unasked
-from ..protocol.launch import Claim, Order
+from ..protocol.launch import MAX_ARGUMENT, MAX_ARGUMENTS, Claim, Order
 from ..system.logs import DEBUG_VARIABLE
 from ..system.paths import checked_name
 from .settings import resolve
@@ -27,6 +27,7 @@ def describe(
     traitlets: Mapping[str, Any] = {},
     kernelspec: Mapping[str, Any] = {},
     kernelspec_env: Mapping[str, str] = {},
+    arguments: Sequence[str] = (),
 ) -> tuple[Path, Order, Claim]:
     """The state directory, order and claim for one start. It reads every policy file, and may block."""
     settings = dict(kernelspec)
@@ -57,8 +58,20 @@ def describe(
         spellings=resolved.spellings,
         remedies=resolved.remedies,
         debug=bool(environ.get(DEBUG_VARIABLE)),
+        arguments=_for_ipykernel(arguments),
     )
     return state, order, claim
+
+
+def _for_ipykernel(arguments: Sequence[str]) -> list[str]:
+    """Any argument costs a cold start. So the one that nbclient adds, and that holds anyway, is left out."""
+    kept = [str(each) for each in arguments if each != "--HistoryManager.hist_file=:memory:"]
+    if len(kept) > MAX_ARGUMENTS or any(len(each) > MAX_ARGUMENT for each in kept):
+        raise SandboxError(
+            f"extra_arguments can have {MAX_ARGUMENTS} arguments of {MAX_ARGUMENT} characters each. "
+            "Put the rest in a file in the project, and name it with --config."
+        )
+    return kept
 
 
 def unasked(environ: Mapping[str, str]) -> dict[str, str]:

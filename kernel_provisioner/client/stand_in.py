@@ -6,7 +6,6 @@ next restart. The stand-in runs no code.
 """
 
 import logging
-import os
 import threading
 import uuid
 from typing import Any
@@ -44,11 +43,9 @@ class StandIn:
         self._stopping = threading.Event()
         self._context = zmq.Context()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
-        for name, listener in zip(PORT_NAMES, endpoints.listeners, strict=True):
-            self._sockets[name] = socket = self._context.socket(_KINDS.get(name, zmq.ROUTER))
-            listener.setblocking(False)
-            socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
-            socket.bind(endpoints.url(name))  # With USE_FD this binds nothing, and only names the transport.
+        for name, listener in zip(PORT_NAMES, endpoints.served, strict=True):
+            self._sockets[name] = self._context.socket(_KINDS.get(name, zmq.ROUTER))
+            listener.lend_to(self._sockets[name])
         self._thread = threading.Thread(target=self._serve, name="jupyter-sandbox stand-in", daemon=True)
         self._thread.start()
 

@@ -77,6 +77,7 @@ class ClaimGuest(Request[GuestClaimed], frozen=True, tag="claim"):
     umask: int
     processes: int | None
     tools: GuestTools
+    arguments: list[str]
 
 
 class Mark(Request[Done], frozen=True):

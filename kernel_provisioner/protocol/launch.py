@@ -19,11 +19,13 @@ from .base import Command, Event, Failed
 from .checkpoints import Origin
 
 # Raise the number when a message changes. The checksum keeps a process from ignoring a setting it lacks.
-VERSION = f"5.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
+VERSION = f"6.{zlib.crc32(' '.join(SETTINGS).encode()):08x}"
 
 
 MAX_LABELS, MAX_LABEL = 64, 256  # How many a kernel may have, and the characters of a name or a value.
 _Label = Annotated[str, Meta(max_length=MAX_LABEL)]
+MAX_ARGUMENTS, MAX_ARGUMENT = 64, 4096  # The same for ipykernel's arguments.
+_Argument = Annotated[str, Meta(max_length=MAX_ARGUMENT)]
 
 
 class Order(Struct, frozen=True):
@@ -86,6 +88,7 @@ class Claim(Struct, frozen=True):
     remedies: Remedies = Remedies()
     in_server: bool = False  # A Jupyter server starts it, so a page may soon watch its questions.
     checkpoint: Origin | None = None  # The sandbox is restored from this, and not from the snapshot.
+    arguments: Annotated[list[_Argument], Meta(max_length=MAX_ARGUMENTS)] = []  # For ipykernel, in the guest.
 
 
 class Launch(Command, frozen=True):

@@ -197,9 +197,8 @@ class Sandbox:
             with ignoring(_log, "repeat a change of hosts", SandboxError):  # The policy has changed since.
                 await self.change_rule(claim, change)
 
-    async def claim_guest(self, claim: Claim, changes: list[gates.ChangeRule]) -> None:
-        """Wait for the gates, and then until the agent has put the kernel in its project."""
-        await self.await_gates(claim, changes)
+    async def claim_guest(self, claim: Claim) -> None:
+        """After ``await_gates``, have the agent put the kernel in its project."""
         network = self.routing
         session = {"JPY_SESSION_NAME": claim.notebook} if claim.notebook else {}
         env = session | guest_environment(claim.policy.outputs) | variables(claim.policy, claim.environ)
@@ -218,6 +217,7 @@ class Sandbox:
             umask=claim.umask,
             processes=claim.policy.processes,
             tools=self._tools,
+            arguments=claim.arguments,
         )
         moving = self.agent.request(request)
         self.files.request(gates.MeasureDisk())  # The first cell would otherwise wait for this.

@@ -40,8 +40,11 @@ class Serving:
         if weaker and claim.policy.profile == "hostile":
             raise SandboxError(f"The hostile profile needs every limit. {weaker}")
         if not claim.checkpoint:
-            await sandbox.claim_guest(claim, context.carried.rules)
+            await sandbox.await_gates(claim, context.carried.rules)
         context.recorder.secrets, prepared = sandbox.routing.secrets, sandbox.prepared
+        if not claim.checkpoint:
+            self._log_arguments()
+            await sandbox.claim_guest(claim)
         context.clocks = Clocks(
             claim.policy, prepared.cpus, time.monotonic(), sandbox.cgroup.cpu_seconds(), task
         )
@@ -57,6 +60,13 @@ class Serving:
         notes = *claim.notes, *context.carried.notes, prepared.note, *sandbox.layout.notes, remedy
         for note in filter(None, (*notes, *context.early_notes)):
             gate.note(note)
+
+    def _log_arguments(self) -> None:
+        """ipykernel's arguments can run code, and code that could not be logged does not run."""
+        if arguments := self._context.claim.arguments:
+            self._context.recorder.record("sandbox", {"event": "arguments", "arguments": arguments})
+            if ending := self._context.lifecycle.ending:
+                raise SandboxError(ending.stop.text)
 
     def start(self) -> None:
         """Let requests through, and start the clocks."""

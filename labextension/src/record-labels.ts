@@ -65,6 +65,8 @@ function sandbox(record: AuditRecord): Partial<Line> {
   switch (record.event) {
     case 'start':
       return { subject: isolationName(String(record.isolation)) };
+    case 'arguments':
+      return { subject: command(record.arguments) };
     case 'checkpoint':
       return {
         subject: [joinInert(record.label ?? (record.automatic ? 'automatic' : '')), place]

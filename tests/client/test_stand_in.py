@@ -17,7 +17,7 @@ def test_it_outlasts_broken_messages_and_runs_no_cell(tmp_path):
         stack.callback(StandIn(endpoints, session, "A key is misspelt.").stop)
         shell = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.DEALER))
         shell.linger = 0
-        shell.connect(endpoints.url("shell_port"))
+        shell.connect(endpoints.served[0].url)
         for broken in ([b""], [DELIM], [DELIM, b"signature"]):
             shell.send_multipart(broken)
         session.send(shell, "execute_request", {"code": code})
