@@ -110,7 +110,7 @@ class Backend(ABC):
     patience: float = 60.0
     """Seconds that a healthy guest may take over a step of its start, on a loaded machine."""
 
-    caveat: ClassVar[str | None] = None
+    caveat: str | None = None
     """Why this isolation is weaker than the others, if it is."""
 
     saves: ClassVar[bool] = True
@@ -123,6 +123,9 @@ class Backend(ABC):
     """Folders of the backend's own, to put first in the kernel's variables of these names."""
 
     gpus: tuple[str, ...] = ()
+
+    unlisted_driver: bool = False
+    """Whether the GPUs' driver is one that the runtime is not tested with. ``caveat`` then says so."""
 
     why_unsaved: ClassVar[str | None] = None
     """Why its sandboxes can have no checkpoints, if they cannot."""

@@ -47,7 +47,9 @@ class Choice(NamedTuple):
     provisional: bool = False
 
 
-def choose(isolation: str, state: Path, image: Image, shape: Shape, gpus: Gpus = 0) -> Choice:
+def choose(
+    isolation: str, state: Path, image: Image, shape: Shape, gpus: Gpus = 0, allow_unlisted: bool = False
+) -> Choice:
     """The backend for an ``isolation`` setting."""
     if gpus and isolation in _NO_GPU:
         raise SandboxError(
@@ -55,7 +57,7 @@ def choose(isolation: str, state: Path, image: Image, shape: Shape, gpus: Gpus =
             'set isolation = "gvisor", or remove `gpus`. `jupyter sandbox policy` shows where each is set.'
         )
     if gpus:
-        return Choice(GpuGvisor(state, gpus))
+        return Choice(GpuGvisor(state, gpus, allow_unlisted=allow_unlisted))
     if isolation == "container":
         return Choice(Container())
     if isolation == "gvisor":
@@ -89,11 +91,17 @@ def choose(isolation: str, state: Path, image: Image, shape: Shape, gpus: Gpus =
 
 
 def prepare(
-    isolation: str, state: Path, image: Image, shape: Shape, progress: Progress | None, gpus: Gpus = 0
+    isolation: str,
+    state: Path,
+    image: Image,
+    shape: Shape,
+    progress: Progress | None,
+    gpus: Gpus = 0,
+    allow_unlisted: bool = False,
 ) -> Backend:
     """Build now what kernels of an ``isolation`` setting will restore, and return their backend."""
     if gpus or isolation in ("gvisor", "container") or run_trial(state):
-        backend = choose(isolation, state, image, shape, gpus).backend
+        backend = choose(isolation, state, image, shape, gpus, allow_unlisted).backend
         snapshots.ensure(backend, image, shape, state).close()
         return backend
     microvm = Firecracker(state, progress)

@@ -186,7 +186,7 @@ def _container(kernel: str) -> Finding:
 def _gpu(kernel: str) -> Finding:
     from .gpu import examine
 
-    fine, text = examine(state_home())
+    fine, text = examine(state_home(), kernel)
     return "ok" if fine else "warn", text
 
 
@@ -235,6 +235,8 @@ def try_kernel(kernel: str) -> Finding:
     if status.gpus:
         start = "started cold" if status.boot == "cold" else "was restored from a snapshot"
         text += f" It had {', '.join(status.gpus)}, and {start}."
+    if status.unlisted_driver:
+        return "warn", f"{text} The GPU's driver is unlisted (weaker)."
     return "ok", text
 
 

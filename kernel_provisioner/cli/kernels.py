@@ -51,6 +51,7 @@ def _row(status: Status) -> tuple[str, ...]:
         str(status.id)[:8],
         ("expired" if status.reason == "lifetime" else status.state) + ", detached" * status.detached,
         show_isolation(status.isolation)
+        + (", unlisted driver (weaker)" if status.unlisted_driver else "")
         + (", unfiltered (weaker)" if status.outputs == "unfiltered" else ""),
         against(status.memory, status.memory_limit, _size),
         against(status.cpu, status.cpu_limit, lambda cores: f"{round(cores, 2):g}"),

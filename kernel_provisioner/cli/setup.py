@@ -61,7 +61,7 @@ def setup_command(
     page_size.check(policy.isolation)
     required = policy.isolation == "microvm"
     try:
-        path = runsc.install_runsc(state, runsc_source, click.echo, images.progress())
+        path = runsc.install_runsc(state, runsc_source, click.echo, images.progress(), gpu.driver())
         click.echo(f"gVisor: {path} ({runsc.runsc_release(path) or 'no release date'})")
     except SandboxError as error:
         if policy.isolation in ("auto", "gvisor"):

@@ -22,8 +22,11 @@ def prepare(
 ) -> str:
     """Build, in this process, the snapshot that kernels with ``policy`` restore. Returns their isolation."""
     state = state or state_home()
-    image, shape, _ = plan(Order.of(policy, python, os.environ), state)
-    return choice.prepare(policy.isolation, state, image, shape, progress, policy.gpus).name
+    order = Order.of(policy, python, os.environ)
+    image, shape, _ = plan(order, state)
+    return choice.prepare(
+        order.isolation, state, image, shape, progress, order.gpus, order.unlisted_driver
+    ).name
 
 
 def collect_garbage(images: bool) -> list[str]:

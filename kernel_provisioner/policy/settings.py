@@ -22,6 +22,7 @@ IMPLIED_CEILINGS: dict[str, Any] = {
     "mounts": ["/"],
     "persist": [],
     "outputs": "interactive",
+    "unlisted_gpu_driver": "deny",
     "detach": False,  # It is no setting, only a ceiling.
 }
 
@@ -63,6 +64,7 @@ class Policy:
     preload: str | tuple[str, ...] = "auto"
     programs: tuple[str, ...] = ()
     gpus: int | str | tuple[str, ...] = 0
+    unlisted_gpu_driver: str = "deny"
     pool_size: int = 2
     audit_retention: float | None = 90 * DAY
     audit_max_size: int | None = GiB
@@ -311,6 +313,13 @@ SETTINGS: dict[str, Setting] = {
     "preload": Setting("Modules imported before the snapshot: auto, a list, or off.", values.modules),
     "programs": Setting("Further host programs for a microVM's image.", values.texts, order=Order.FEWER),
     "gpus": Setting("NVIDIA GPUs, through gVisor: a count, all, or device=0,2.", gpus.parse, gpus.show),
+    "unlisted_gpu_driver": Setting(
+        "deny, or allow (weaker), which uses an NVIDIA driver that gVisor is not tested with.",
+        lambda value: values.choice(value, ("deny", "allow")),
+        order=Order.RANKED,
+        in_project=True,
+        ranks={"allow": 0, "deny": 1},
+    ),
     "pool_size": Setting(
         "How many restored sandboxes are kept waiting.",
         lambda value: 0 if values.is_off(value) else values.count(value, 0, MAX_POOL_SIZE),

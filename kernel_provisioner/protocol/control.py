@@ -57,6 +57,7 @@ class Status(Done, frozen=True):
     ceilings: dict[str, Any] = msgspec.field(default_factory=dict)
     boot: str = ""
     gpus: tuple[str, ...] = ()
+    unlisted_driver: bool = False  # Whether its GPUs run on a driver that gVisor does not list.
     weaker: tuple[str, ...] = ()
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     detached: bool = False

@@ -43,6 +43,7 @@ class Order(Struct, frozen=True):
     image: str
     engine: tuple[tuple[str, str], ...]  # The client's variables that find Docker.
     gpus: int | str | tuple[str, ...]
+    unlisted_driver: bool = False  # Whether their driver may be one that gVisor does not list.
 
     @classmethod
     def of(cls, policy: Policy, python: str, environ: Mapping[str, str]) -> "Order":
@@ -62,6 +63,7 @@ class Order(Struct, frozen=True):
             image=policy.image,
             engine=() if policy.image == "host" else tuple(engine_variables(environ).items()),
             gpus=policy.gpus,
+            unlisted_driver=bool(policy.gpus) and policy.unlisted_gpu_driver == "allow",
         )
 
 

@@ -25,6 +25,7 @@ class Prepared(Done, frozen=True):
     python: str
     why_unsaved: str | None = None  # Why this sandbox can have no checkpoints, if it cannot.
     save_cuts_control: bool = False
+    unlisted_driver: bool = False
 
 
 class Prepare(Request[Prepared], frozen=True):

@@ -12,7 +12,7 @@ import subprocess
 import tarfile
 import tempfile
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from .download import Progress, fetch, file_digest
 SOURCES = ("path", "distribution", "release")  # In the order in which "auto" tries them.
 
 OLDEST_RELEASE = date(2024, 7, 29)  # The oldest that is known to restore our snapshots.
+_LAST_WITH_SENTRY_INSIDE = date(2026, 8, 31)  # Later ones do not start without their gvisor-bin folder.
 OLD_AFTER_DAYS = 365  # gVisor makes no security releases for past versions.
 VERSION_TIMEOUT = 30.0
 
@@ -40,62 +41,172 @@ def find_runsc(state: Path) -> Path:
     raise SandboxError("gVisor's runsc is not installed. Run `jupyter sandbox setup`, which needs no root.")
 
 
-def runsc_release(runsc: Path) -> date | None:
-    """Return the release date of ``runsc``, or None for a build without one. Raises if it is too old."""
+def _ask(runsc: Path, *question: str) -> subprocess.CompletedProcess[bytes]:
     try:
-        done = subprocess.run(
-            [runsc, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=VERSION_TIMEOUT
+        return subprocess.run(
+            [runsc, *question], stdin=subprocess.DEVNULL, capture_output=True, timeout=VERSION_TIMEOUT
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SandboxError(f"{runsc} does not run ({getattr(error, 'strerror', 'no answer')})") from None
+
+
+def runsc_release(runsc: Path) -> date | None:
+    """Return the release date of ``runsc``, or None for a build without one. Raises if it cannot work."""
+    done = _ask(runsc, "--version")
     first_line = done.stdout.partition(b"\n")[0].decode(errors="replace")
     if done.returncode or not first_line.startswith("runsc version"):
         raise SandboxError(f"{runsc} does not answer --version as runsc does")
     try:
         release = date.fromisoformat(re.findall(r"(?:release-|~)(20[0-9]{6})", first_line)[0])
     except (IndexError, ValueError):
-        return None
-    if release < OLDEST_RELEASE:
+        release = None
+    if release and release < OLDEST_RELEASE:
         raise SandboxError(f"{runsc} dates from {release}, and {OLDEST_RELEASE} is the oldest that works")
+    if not os.access(sentry(runsc), os.X_OK) and _needs_sentry(runsc, release):
+        raise SandboxError(
+            f"{runsc} needs the gvisor-bin folder of its release to be copied beside it: there is no "
+            f"{sentry(runsc)}"
+        )
     return release
+
+
+def working_release(runsc: Path) -> date | None:
+    """As ``runsc_release``, with the remedy in each error."""
+    try:
+        return runsc_release(runsc)
+    except SandboxError as error:
+        raise SandboxError(f"{error}. Run `jupyter sandbox setup`, which gets one that works.") from None
+
+
+def sentry(runsc: Path) -> Path:
+    """Current releases keep gVisor's kernel in a program of its own."""
+    return runsc.resolve().with_name("gvisor-bin") / "gvisor_sentry"
+
+
+def _needs_sentry(runsc: Path, release: date | None) -> bool:
+    if release:
+        return release > _LAST_WITH_SENTRY_INSIDE
+    said = _ask(runsc, "flags")
+    return b"-sidecar-usage-policy" in said.stdout + said.stderr
 
 
 def is_old(release: date | None, today: date) -> bool:
     return release is not None and (today - release).days > OLD_AFTER_DAYS
 
 
+def recency(runsc: Path) -> date:
+    """For sorting. A build with no date is somebody's own, and counts as the newest."""
+    return runsc_release(runsc) or date.max
+
+
+def installed(state: Path) -> Iterator[Path]:
+    """Each working runsc: the one in use, the one on PATH, and those that ``setup`` kept, newest first."""
+
+    def works(runsc: Path) -> bool:
+        try:
+            runsc_release(runsc)
+        except SandboxError:
+            return False
+        return True
+
+    named = (state / "runtimes/runsc", shutil.which("runsc"))
+    first = dict.fromkeys(Path(each).resolve() for each in named if each)
+    yield from filter(works, first)
+    kept = {each.resolve() for each in state.glob("runtimes/runsc-*/runsc")} - first.keys()
+    yield from sorted(filter(works, sorted(kept)), key=recency, reverse=True)
+
+
+def driver_numbers(version: str) -> tuple[int, ...]:
+    """NVIDIA writes 550.78 where runsc writes 550.78.00."""
+    return (*map(int, version.split(".")), 0)[:3]
+
+
+def listed_drivers(runsc: Path) -> dict[tuple[int, ...], str]:
+    """The versions of NVIDIA's driver that ``runsc`` supports, oldest first, by their numbers."""
+    said = _ask(runsc, "nvproxy", "list-supported-drivers").stdout.decode(errors="replace")
+    versions = re.findall(r"(?m)^[0-9]+(?:\.[0-9]+){1,2}$", said)
+    return dict(sorted((driver_numbers(each), each) for each in versions))
+
+
 def install_runsc(
-    state: Path, source: str = "auto", say: Callable[[str], None] = print, progress: Progress | None = None
+    state: Path,
+    source: str = "auto",
+    say: Callable[[str], None] = print,
+    progress: Progress | None = None,
+    driver: str | None = None,
 ) -> Path:
-    """Make a runsc from one of ``SOURCES`` the one in use. "auto" keeps a working earlier choice."""
+    """Make a runsc from one of ``SOURCES`` the one in use. "auto" keeps a working earlier choice.
+
+    With the version of NVIDIA's ``driver``, "auto" looks on until it has a runsc that lists it.
+    """
     page_size.check("gvisor")
     runtimes = state / "runtimes"
     link = runtimes / "runsc"
-    failures = []
+    failures: dict[str, str] = {}
+
+    def fetched(names: Iterable[str]) -> Iterator[Path]:
+        for name in names:
+            with tempfile.TemporaryDirectory(dir=runtimes, prefix=".runsc-") as folder:
+                try:
+                    runsc = _get(name, Path(folder), say, progress)
+                except SandboxError as error:
+                    failures[name] = f"  {name}: {str(error).replace(f'{folder}/', '')}"
+                    continue
+            yield runsc
+
     with locked(runtimes / "runsc.lock"):
         for leftover in runtimes.glob(".runsc-*"):  # A setup that was killed left these behind.
             remove_tree(leftover)
+        current = None
         if source == "auto" and link.exists():
             try:
                 runsc_release(link)
-                return link.resolve()
+                current = link.resolve()
             except SandboxError as error:
                 say(f"Replacing runsc: {error}.")
-        for name in SOURCES if source == "auto" else (source,):
-            with tempfile.TemporaryDirectory(dir=runtimes, prefix=".runsc-") as folder:
-                work = Path(folder)
-                try:
-                    runsc = _get(name, work, say, progress)
-                except SandboxError as error:
-                    failures.append(f"  {name}: {str(error).replace(f'{work}/', '')}")
-                    continue
-                with replacing(link, draft=work / "link") as draft:
-                    draft.symlink_to(os.path.relpath(runsc, runtimes) if name != "path" else runsc)
-                return link.resolve()
+        if source == "auto" and driver:
+            runsc = _for_driver(state, driver, current, fetched)
+            if runsc and (
+                missed := [failures[name] for name in ("release", "distribution") if name in failures]
+            ):
+                say("\n".join([f"While looking for a gVisor for NVIDIA's driver {driver}:", *missed]))
+        else:
+            runsc = current or next(fetched(SOURCES if source == "auto" else (source,)), None)
+        if runsc and runsc != current:
+            is_ours = runsc.resolve().is_relative_to(runtimes.resolve())
+            with replacing(link, draft=runtimes / ".runsc-link") as draft:
+                draft.symlink_to(os.path.relpath(runsc.resolve(), runtimes.resolve()) if is_ours else runsc)
+        if runsc:
+            return link.resolve()
     raise SandboxError(
-        "\n".join(["Cannot get gVisor's runsc.", *failures])
+        "\n".join(["Cannot get gVisor's runsc.", *failures.values()])
         + "\nInstall it as https://gvisor.dev/docs/user_guide/install/ says, then run setup again."
     )
+
+
+def _for_driver(
+    state: Path, driver: str, current: Path | None, fetched: Callable[[Iterable[str]], Iterator[Path]]
+) -> Path | None:
+    """The first runsc that lists ``driver``, or else the newest, which can best do without.
+
+    An older one never replaces ``current``. It stays beside it, where only kernels with a GPU find it.
+    """
+    seen: list[Path] = []
+
+    def candidates() -> Iterator[Path]:
+        yield from filter(None, [current])
+        yield from fetched(["path"])
+        yield from installed(state)
+        # The distribution's comes last, because it is old and lists the fewest drivers.
+        if date.fromisoformat(pinned_release()[0][:8]) not in map(runsc_release, seen):
+            yield from fetched(["release"])
+        yield from fetched(["distribution"])
+
+    for runsc in candidates():
+        if driver_numbers(driver) in listed_drivers(runsc):
+            return current if current and recency(runsc) < recency(current) else runsc
+        seen.append(runsc)
+    return max(seen, key=recency, default=None)
 
 
 def _get(source: str, work: Path, say: Callable[[str], None], progress: Progress | None) -> Path:

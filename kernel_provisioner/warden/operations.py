@@ -167,6 +167,7 @@ class Operations:
             boot=sandbox.boot,
             persisted=sandbox.layout.persisted,
             gpus=sandbox.prepared.gpus,
+            unlisted_driver=sandbox.prepared.unlisted_driver,
             weaker=tuple(sandbox.weaker),
             outputs=policy.outputs,
             checkpoints="off" if context.checkpoints.refusal else policy.checkpoints,

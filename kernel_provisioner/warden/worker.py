@@ -95,7 +95,7 @@ def plan(order: Order, state: Path) -> tuple[host.Image, Shape, choice.Choice]:
         image = catalog.load(order.image, dict(order.engine), state)
     preload = image.preload if order.preload is None else order.preload
     shape = Shape(order.cpus, order.memory, preload, dict(order.env), order.programs)
-    chosen = choice.choose(order.isolation, state, image, shape, order.gpus)
+    chosen = choice.choose(order.isolation, state, image, shape, order.gpus, order.unlisted_driver)
     if order.preload is None and not chosen.backend.saves:  # Each start would wait for the imports.
         shape = replace(shape, preload=())
     return image, shape, chosen
@@ -195,6 +195,7 @@ class LocalWorker:
             patience=backend.patience,
             caveat=backend.caveat,
             gpus=backend.gpus,
+            unlisted_driver=backend.unlisted_driver,
             cpus=shape.cpus,
             cold=bool(self._why_cold),
             provisional=provisional,

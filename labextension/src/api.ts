@@ -23,6 +23,8 @@ export interface Status {
   cell_left: number | null;
   allow_hosts: string[];
   unlisted_hosts: 'deny' | 'ask';
+  /** Whether its GPUs run on a driver that gVisor is not tested with. */
+  unlisted_driver: boolean;
   weaker: string[];
   outputs: string;
   checkpoints: 'auto' | 'manual' | 'off';

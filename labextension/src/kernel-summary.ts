@@ -74,6 +74,11 @@ export function summaryOf(kernel: KernelModel): Summary {
           'This kernel runs in a container, which shares the Linux of its machine. Run only code that you trust.';
         return { tone: 'warning', icon: hollowShieldIcon, label: 'Container (weaker)', text };
       }
+      if (state.status.unlisted_driver) {
+        const text =
+          'This kernel’s GPU has a driver that gVisor is not tested with. Run only code that you trust.';
+        return { tone: 'warning', icon: hollowShieldIcon, label: 'Unlisted driver (weaker)', text };
+      }
       const where = isolation === 'gvisor' ? 'gVisor' : `a ${isolationName(isolation)}`;
       return { tone: 'safe', icon: shieldIcon, label: 'Sandboxed', text: `This kernel runs in ${where}.` };
     }

@@ -33,6 +33,9 @@ def runsc(tmp_path, monkeypatch):
     def write(version):
         (tmp_path / "bin/runsc").write_text(f"#!/bin/sh\necho 'runsc version {version}'\n")
         (tmp_path / "bin/runsc").chmod(0o755)
+        if not version.endswith("alone"):
+            (tmp_path / "bin/gvisor-bin").mkdir()
+            (tmp_path / "bin/gvisor-bin/gvisor_sentry").touch(0o755)
 
     return write
 
@@ -43,9 +46,10 @@ def runsc(tmp_path, monkeypatch):
         (None, "fail", "jupyter sandbox setup"),
         ("0.0~20221219.0", "fail", "oldest that works"),
         ("0.0~20240729.0", "warn", "is old"),
+        ("release-20261102.0 alone", "fail", "needs the gvisor-bin folder"),
         (f"release-{date.today():%Y%m%d}.0", "ok", "bin/runsc"),
     ],
-    ids=["none", "too old", "old", "new"],
+    ids=["none", "too old", "old", "copied alone", "new"],
 )
 def test_doctor_judges_runsc_and_goes_on_after_a_failure(command, runsc, tmp_path, version, status, says):
     if version:

@@ -75,6 +75,7 @@ LOOSER = [
     'preload = "evil"',
     'programs = "ssh"',
     "gpus = 0",
+    'unlisted_gpu_driver = "allow"',
     "pool_size = 0",
     "audit_retention = 1",
     "audit_max_size = 1",

@@ -10,22 +10,16 @@ from email.utils import formatdate
 
 import pytest
 
+from kernel_provisioner.backends.gvisor import drivers, releases
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.runtimes import distribution
 from kernel_provisioner.runtimes import runsc as runtimes
 from kernel_provisioner.runtimes.runsc import find_runsc, install_runsc, runsc_release
 from tests.runtimes.openpgp import SigningKey
+from tests.runtimes.stand_ins import program, script
 
-
-def script(version):
-    return f"#!/bin/sh\necho 'runsc version {version}'\n".encode()
-
-
-def program(path, version):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(script(version))
-    path.chmod(0o755)
-    return path
+PINNED = "release-20261102.0"
+NEW_DRIVER, OLD_DRIVER = "580.65.06", "550.54.15"
 
 
 @pytest.fixture
@@ -43,7 +37,7 @@ def path_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def release(site, monkeypatch):
     archive = site.folder / "gvisor.tar.bz2"
-    members = {"runsc": script("release-20261102.0"), "./gvisor-bin/gvisor_sentry": b"sentry"}
+    members = {"runsc": script(PINNED, [NEW_DRIVER]), "./gvisor-bin/gvisor_sentry": b"sentry"}
     members |= {"containerd-shim-runsc-v1": b"unused", "gvisor-bin/../../../escaped": b"x"}
     with tarfile.open(archive, "w:bz2") as tar:
         for name, data in members.items():
@@ -65,6 +59,31 @@ def release(site, monkeypatch):
 )
 def test_versions(tmp_path, version, released):
     assert runsc_release(program(tmp_path / "runsc", version)) == released
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "needs"),
+    [
+        ("release-20260817.0", [], False),
+        ("release-20260914.0", [], True),
+        ("VERSION_MISSING", ["sidecar-release-enforcement-policy"], False),
+        ("VERSION_MISSING", ["sidecar-usage-policy"], True),
+    ],
+)
+def test_a_current_runsc_needs_its_folder(tmp_path, version, flags, needs):
+    (tmp_path / "link").symlink_to(program(tmp_path / "whole/runsc", version, flags=flags))
+    release = runsc_release(tmp_path / "link")
+    alone = program(tmp_path / "alone/runsc", version, flags=flags, alone=True)
+    if needs:
+        with pytest.raises(SandboxError, match=f"no {alone.parent}/gvisor-bin/gvisor_sentry. Run `jupyter"):
+            releases.note_flags(str(alone), tmp_path)  # As a launch does.
+    else:
+        assert runsc_release(alone) == release
+
+
+def test_one_without_its_folder_gives_way_to_the_release(state, path_folder, release):
+    program(path_folder / "runsc", PINNED, alone=True)
+    assert install_runsc(state).is_relative_to(state)
 
 
 def test_old_means_over_a_year():
@@ -142,7 +161,7 @@ def test_which_archive(monkeypatch, path_folder, os_release, suite, vendor):
 def mirror(site, tmp_path, monkeypatch):
     """A signed apt archive with one package, standing in for the distribution's."""
     tree = tmp_path / "package"
-    program(tree / "usr/bin/runsc", "0.0~20250203.0")
+    program(tree / "usr/bin/runsc", "0.0~20250203.0", [OLD_DRIVER], alone=True)
     control = "Package: runsc\nVersion: 1\nArchitecture: all\nMaintainer: Nobody\nDescription: test\n"
     (tree / "DEBIAN").mkdir(mode=0o755)
     (tree / "DEBIAN/control").write_text(control)
@@ -185,3 +204,44 @@ def test_the_archives_signature_is_checked(state, mirror, damage, tmp_path, monk
         (mirror / "runsc.deb").write_bytes((mirror / "runsc.deb").read_bytes()[:-1] + b"?")
     with pytest.raises(SandboxError, match=r"is not signed|Hash Sum mismatch"):
         install_runsc(state, "distribution")
+
+
+@pytest.fixture
+def sources(state, mirror, release, tmp_path, monkeypatch):
+    """All three, each with its own driver. ``sources(driver)`` runs setup, and returns what it downloaded."""
+    program(tmp_path / "bin/runsc", "release-20250601.0", ["570.124.06"])
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
+    pinned = ("20261102.0", *runtimes.pinned_release()[1:])
+    monkeypatch.setattr(runtimes, "pinned_release", lambda: pinned)
+
+    def set_up(driver):
+        said = []
+        install_runsc(state, say=said.append, driver=driver)
+        return [line.split()[1] for line in said if line.startswith("Downloading")]
+
+    return set_up
+
+
+def test_setup_follows_the_driver_and_never_moves_other_kernels_to_an_older_runsc(state, sources):
+    assert sources("570.124.06") == [] and runsc_release(find_runsc(state)) == date(2025, 6, 1)
+    assert sources(NEW_DRIVER) == ["gVisor"] and runsc_release(find_runsc(state)) == date(2026, 11, 2)
+    assert sources(OLD_DRIVER) == ["the"] and runsc_release(find_runsc(state)) == date(2026, 11, 2)
+    assert sources(OLD_DRIVER) == sources(NEW_DRIVER) == []
+    for driver, year_and_month in {
+        "570.124.06": "2025-06",
+        NEW_DRIVER: "2026-11",
+        OLD_DRIVER: "2025-02",
+    }.items():
+        match = drivers.match(state, driver, allow_unlisted=True)
+        assert (f"{runsc_release(match.runsc):%Y-%m}", match.caveat) == (year_and_month, None)
+
+
+def test_for_a_driver_that_none_lists_setup_takes_the_newest(state, sources):
+    assert sources("470.1.02") == ["gVisor", "the"] and runsc_release(find_runsc(state)) == date(2026, 11, 2)
+
+
+def test_a_download_that_fails_is_told_and_leaves_a_runsc_for_other_kernels(state, sources, release):
+    release.write_bytes(b"replaced")
+    said = []
+    assert runsc_release(install_runsc(state, say=said.append, driver=NEW_DRIVER)) == date(2025, 6, 1)
+    assert NEW_DRIVER in said[-1] and "release: " in said[-1]

@@ -15,7 +15,7 @@ from ...ipc.link import Link
 from ...protocol.base import Done
 from ...protocol.checkpoints import SaveGuest
 from ...protocol.gates import AttachFiles, ToExecMonitor
-from ...runtimes.runsc import find_runsc
+from ...runtimes.runsc import find_runsc, sentry
 from ..base import Backend, Machine, Port, Shape
 from ..oci.exec_monitor import MonitorProcess
 from ..oci.machine import OciMachine, blank_scratch, some_cpus
@@ -38,8 +38,8 @@ class Gvisor(Backend):
     title = "gVisor"
     fixes_memory = False
 
-    def __init__(self, state: Path) -> None:
-        self._runsc = str(find_runsc(state))
+    def __init__(self, state: Path, runsc: Path | None = None) -> None:
+        self._runsc = str(runsc or find_runsc(state))
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         self._flags: tuple[str, ...] = (*spec.FLAGS, spec.name_cache(descriptors))
 
@@ -49,8 +49,7 @@ class Gvisor(Backend):
         return [stamps.versions([self._runsc, *programs]), self._flags, self._oci(image), os.geteuid()]
 
     def sources(self, shape: Shape) -> list[str]:
-        # Current releases keep gVisor's kernel in a program of its own.
-        return [self._runsc, str(Path(self._runsc).with_name("gvisor-bin") / "gvisor_sentry")]
+        return [self._runsc, str(sentry(Path(self._runsc)))]
 
     def _oci(self, image: Image) -> dict[str, Any]:
         return spec.oci(image)

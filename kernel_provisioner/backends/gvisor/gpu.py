@@ -16,14 +16,16 @@ from ...images.host import Image
 from ...ipc.link import Link
 from ...protocol.agent import OpenDevices
 from ...system import linux
-from ...system.paths import remove_tree
+from ...system.paths import private_directory, remove_tree
 from ..base import Shape
 from ..oci.exec_monitor import MonitorProcess
-from . import nvidia, spec, stage
+from . import drivers, nvidia, spec, stage
 from .backend import Gvisor, NotSaved
 from .exec_monitor import RunscMonitor
 
 _MAJOR, _CONTROL_MINOR = 195, 255  # Fixed by the driver. runsc picks the major of nvidia-uvm for itself.
+_VERSION = "driver"  # In a snapshot's folder: the version whose definition it runs under.
+_UNDEFINED = b"unsupported Nvidia driver version"
 _IN_USE = "runsc could not save one. If a module in `preload` opens the GPU, take it out."
 
 
@@ -31,26 +33,46 @@ class GpuGvisor(Gvisor):
     search_paths = {"PATH": f"{spec.GPU}/bin", "LD_LIBRARY_PATH": f"{spec.GPU}/lib"}  # noqa: RUF012
     why_unsaved = "A sandbox with a GPU cannot be saved, because the GPU's memory would be left out."
 
-    def __init__(self, state: Path, wanted: int | str | Sequence[str], root: Path = Path("/")) -> None:
+    def __init__(
+        self,
+        state: Path,
+        wanted: int | str | Sequence[str],
+        root: Path = Path("/"),
+        allow_unlisted: bool = False,
+    ) -> None:
         if not (driver := nvidia.find_driver(root)):
             raise SandboxError(
-                f"This kernel's settings ask for a GPU. {nvidia.NO_GPU} Check that `nvidia-smi` works, or "
-                "pick a kernel that has no `gpus` setting."
+                f"This kernel's settings ask for a GPU. {nvidia.why_none(root)} To do without, pick "
+                "a kernel that has no `gpus` setting."
             )
-        super().__init__(state)
         self._picked = driver.pick(wanted)
         self._files = driver.files()
-        version = nvidia.supported_version(driver, self._runsc)
-        self._flags = (*self._flags, "--nvproxy", f"--nvproxy-driver-version={version}")
+        runsc, self._versions, self.caveat = drivers.match(state, driver.version, allow_unlisted)
+        super().__init__(state, runsc)
+        self.unlisted_driver = bool(self.caveat)
+        self._flags = (*self._flags, "--nvproxy", *[drivers.UNLISTED_FLAG] * self.unlisted_driver)
+        self._version = self._versions[0]  # A snapshot names the one that it was built with.
         self._numbers = {nvidia.CONTROL: (_MAJOR, _CONTROL_MINOR), nvidia.MEMORY: (0, 0)}
         self._numbers |= {gpu.device: (_MAJOR, gpu.minor) for gpu in self._picked}
         self.gpus = tuple(map(str, self._picked))
 
     def describe(self) -> str:
-        return f"gVisor, with {', '.join(self.gpus)}"
+        return (
+            f"gVisor, with {', '.join(self.gpus)}" + " on an unlisted driver (weaker)" * self.unlisted_driver
+        )
 
     def identity(self, image: Image, shape: Shape) -> object:
-        return [super().identity(image, shape), self._files, stamps.versions(self._files.values())]
+        driver = self._versions, self._files, stamps.versions(self._files.values())
+        return [super().identity(image, shape), *driver]
+
+    def _command(self, *arguments: str) -> list[str]:
+        # Why gVisor's kernel did not boot is written only to this log.
+        log = ["--log=/proc/self/fd/2"] if self.unlisted_driver and arguments[0] == "run" else []
+        return super()._command(f"--nvproxy-driver-version={self._version}", *log, *arguments)
+
+    def _start(self, shape: Shape, snapshot: Path, memory: Path | None = None) -> Callable[[], None]:
+        self._version = (snapshot / _VERSION).read_text()
+        return super()._start(shape, snapshot, memory)
 
     def sources(self, shape: Shape) -> list[str]:
         return [*super().sources(shape), *self._files.values()]
@@ -78,6 +100,28 @@ class GpuGvisor(Gvisor):
             stage.make_read_only(each)
 
     def build(
+        self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
+    ) -> None:
+        # runsc does not tell which unlisted drivers it has a definition of, except by refusing to boot.
+        for version in self._versions:
+            self._version = version
+            (snapshot / _VERSION).write_text(version)
+            try:
+                return self._build(image, shape, snapshot, warm)
+            except SandboxError:
+                log = snapshot / "runsc.log"
+                if not log.exists() or _UNDEFINED not in log.read_bytes():
+                    raise
+            remove_tree(snapshot)
+            private_directory(snapshot)
+        driver = self._versions[0]
+        raise SandboxError(
+            f"{self._runsc} knows neither NVIDIA's driver {driver} nor another of the "
+            f"{driver.partition('.')[0]} series, so no setting can make it work. Install one of those that "
+            f"`{self._runsc} nvproxy list-supported-drivers` prints."
+        )
+
+    def _build(
         self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
     ) -> None:
         try:

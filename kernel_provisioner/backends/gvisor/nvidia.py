@@ -13,10 +13,9 @@ from pathlib import Path
 from ...errors import SandboxError
 
 CONTROL, MEMORY = "/dev/nvidiactl", "/dev/nvidia-uvm"
-NO_GPU = "No NVIDIA GPU with a loaded driver was found on this machine."
 
 _DRIVER = "proc/driver/nvidia"
-_TIMEOUT = 30.0  # Seconds for runsc to list its drivers, or for a module to load.
+_TIMEOUT = 30.0  # Seconds for a module to load.
 # Where distributions, NVIDIA's installer and Kubernetes put the driver's files.
 _LIBRARY_FOLDERS = (
     *(f"usr/lib/{platform.machine()}-linux-gnu{below}" for below in ("", "/nvidia/current")),
@@ -122,23 +121,11 @@ def find_driver(root: Path = Path("/")) -> Driver | None:
     return Driver(version[1], gpus, root)
 
 
-def supported_version(driver: Driver, runsc: str) -> str:
-    """The driver's version as ``runsc`` spells it. nvproxy works only with those that it lists."""
-
-    def numbers(version: str) -> tuple[int, ...]:
-        return (*map(int, version.split(".")), 0)[:3]
-
-    command = [runsc, "nvproxy", "list-supported-drivers"]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SandboxError(f"`{' '.join(command)}` does not run: {error}.") from None
-    listed = sorted(re.findall(r"(?m)^[0-9]+(?:\.[0-9]+){1,2}$", done.stdout.decode()), key=numbers)
-    for version in listed:
-        if numbers(version) == numbers(driver.version):
-            return str(version)
-    raise SandboxError(
-        f"NVIDIA's driver is {driver.version}, and {runsc} supports only these: "
-        f"{', '.join(listed) or 'none'}. Install one of them, or get a newer gVisor with "
-        "`jupyter sandbox setup --runsc-source release`."
-    )
+def why_none(root: Path = Path("/")) -> str:
+    """What to say where ``find_driver`` finds nothing."""
+    if (root / "dev/dxg").exists():  # Each WSL 2 has it, and `nvidia-smi` works there by way of it.
+        return (
+            "Under WSL a GPU is reached through Windows (/dev/dxg), and gVisor can pass on only NVIDIA's "
+            "driver for Linux. So no sandbox can have a GPU here, even though `nvidia-smi` may work."
+        )
+    return "No NVIDIA GPU with a loaded driver was found on this machine: `nvidia-smi` has to work here."

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import SandboxError
-from ...runtimes.runsc import VERSION_TIMEOUT, runsc_release
+from ...runtimes.runsc import VERSION_TIMEOUT, working_release
 from ...system import seccomp
 
 _FILE = "flags"  # In a snapshot's folder.
@@ -39,10 +39,10 @@ def note_flags(runsc: str, snapshot: Path) -> None:
     """Query runsc while a snapshot is built and save the answers, because asking would slow every restore."""
     # runsc adds a mount option where it finds FUSE, and so refuses to restore beside the files gate what was
     # saved without it. Skipping the validation is safe because the spec is part of the snapshot's key.
-    before = _known(runsc, ["flags"], "--restore-spec-validation=ignore")
+    before = known_flags(runsc, ["flags"], "--restore-spec-validation=ignore")
     # With this flag the guest runs while its memory is still being read.
-    after = _known(runsc, ["restore", "--help"], "--background")
-    release = runsc_release(Path(runsc))
+    after = known_flags(runsc, ["restore", "--help"], "--background")
+    release = working_release(Path(runsc))
     skip_membarrier = release is not None and release <= _LAST_EAGER_MEMBARRIER
     final_results = release is not None and release <= _LAST_FINAL_RESULTS
     (snapshot / _FILE).write_bytes(msgspec.json.encode(Flags(before, after, skip_membarrier, final_results)))
@@ -52,7 +52,8 @@ def noted_flags(snapshot: Path) -> Flags:
     return msgspec.json.decode((snapshot / _FILE).read_bytes(), type=Flags)
 
 
-def _known(runsc: str, question: list[str], flag: str) -> list[str]:
+def known_flags(runsc: str, question: list[str], flag: str) -> list[str]:
+    """``[flag]`` if runsc's answer to ``question`` lists it, and otherwise nothing."""
     try:
         said = subprocess.run(
             [runsc, *question], stdin=subprocess.DEVNULL, capture_output=True, timeout=VERSION_TIMEOUT

@@ -1,7 +1,7 @@
 """A made-up machine with NVIDIA's driver: its /proc, /dev and libraries, as a tree of files.
 
-``python -m tests.gpu.machine FOLDER COMMAND...`` runs a command with such a tree in place, in a mount
-namespace of its own. Each device there is /dev/random, which real runsc opens but which computes nothing.
+``python -m tests.backends.gvisor.machine FOLDER COMMAND...`` runs a command with such a tree in place, in a
+mount namespace of its own. Each device there is /dev/random, which runsc opens but which computes nothing.
 """
 
 import os
@@ -51,6 +51,12 @@ def write(root, version, libraries=LIBRARIES, programs="usr/bin"):
     (root / programs / "nvidia-smi").chmod(0o755)
     (root / libraries / "libnvidia-ptxjitcompiler.so.1").symlink_to(f"libnvidia-ptxjitcompiler.so.{version}")
     return root
+
+
+def change_driver(version):
+    """Within ``main``'s command."""
+    Path("/proc/driver/nvidia/version").write_text(_BANNER.format(version))
+    Path(f"/run/opengl-driver/lib/libcuda.so.{version}").write_text("libcuda")
 
 
 def main(folder, *command):

@@ -7,13 +7,15 @@ import sys
 import pytest
 
 from kernel_provisioner.backends import choice
-from kernel_provisioner.backends.gvisor import GpuGvisor, nvidia
+from kernel_provisioner.backends.gvisor import GpuGvisor, drivers, nvidia
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.policy import PolicyError, gpus, resolve
+from kernel_provisioner.protocol.launch import Order
 from tests.backends.gvisor import machine
 from tests.backends.gvisor.machine import LIBRARIES, UUIDS
 from tests.conftest import RUNTIMES
 from tests.kernels import ROOT
+from tests.runtimes.stand_ins import program
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +151,60 @@ def test_each_lack_is_refused_with_its_reason(root, monkeypatch, lost, wanted, s
 def test_a_driver_that_runsc_does_not_list_is_refused(tmp_path, version):
     with pytest.raises(SandboxError, match=f"driver is 470.1.02, .* supports only these: .*{version}"):
         GpuGvisor(RUNTIMES, 1, machine.write(tmp_path, "470.1.02"))
+
+
+@pytest.mark.parametrize(
+    ("driver", "versions"),
+    [
+        ("580.82.07", ("580.82.07", "580.65.06")),
+        ("580.200", ("580.200", "580.105.08")),
+        ("580.1.01", ("580.1.01", "580.65.06")),
+        ("575.51.02", ("575.51.02",)),
+    ],
+)
+def test_an_unlisted_driver_runs_only_as_itself_or_as_one_of_its_series(
+    tmp_path, monkeypatch, driver, versions
+):
+    monkeypatch.setenv("PATH", "")
+    listed, flags = ["580.105.08", "570.124.06", "580.65.06", "590.48.01"], [drivers.UNLISTED_FLAG[2:]]
+    program(tmp_path / "runtimes/runsc", "release-20250101.0", ["580.82.01"])
+    with pytest.raises(
+        SandboxError, match=f"too old .* has no {drivers.UNLISTED_FLAG}.*--runsc-source release"
+    ):
+        drivers.match(tmp_path, driver, allow_unlisted=True)
+    newer = program(tmp_path / "runtimes/runsc-release-0/runsc", "release-20261102.0", listed, flags)
+    with pytest.raises(SandboxError, match='or set unlisted_gpu_driver = "allow"'):
+        drivers.match(tmp_path, driver, allow_unlisted=False)
+    match = drivers.match(tmp_path, driver, allow_unlisted=True)
+    assert match[:2] == (newer, versions) and driver in match.caveat
+
+
+@pytest.mark.parametrize(
+    ("admin", "project", "allowed"),
+    [
+        ("", "", True),
+        ("", 'unlisted_gpu_driver = "deny"', False),
+        ('ceilings.gpus = "all"', "", False),
+        ('ceilings.unlisted_gpu_driver = "allow"', "", True),
+    ],
+)
+def test_who_may_allow_an_unlisted_driver(tmp_path, admin, project, allowed):
+    (tmp_path / "admin.toml").write_text(admin)
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/jupyter-sandbox.toml").write_text(project)
+    layers = {
+        "kernelspec": {"gpus": 1, "unlisted_gpu_driver": "allow"},
+        "admin_file": tmp_path / "admin.toml",
+    }
+    policy = resolve(tmp_path / "work", environ={"HOME": str(tmp_path)}, **layers).policy
+    assert Order.of(policy, sys.executable, {}).unlisted_driver == allowed
+
+
+def test_under_wsl_the_refusal_does_not_blame_the_driver(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/dxg").touch()
+    with pytest.raises(SandboxError, match=r"Under WSL .* no sandbox can have a GPU here"):
+        GpuGvisor(RUNTIMES, 1, tmp_path)
 
 
 @pytest.mark.parametrize(("isolation", "says"), [("microvm", "Firecracker"), ("container", "a container")])
