@@ -37,7 +37,7 @@ def clear(state: Path, chosen: list[Store], restarting: str | None = None) -> No
     errors: list[SandboxError] = []
     names = {each.name for each in chosen}
     users = [
-        each.id
+        each.id[:8]  # A gateway's client sees this, and a whole id would let it join that kernel.
         for each in sandboxes.running(state, on_silent=errors.append)
         if each.status.persisted in names and each.id != restarting and not each.status.reason
     ]

@@ -87,6 +87,9 @@ class SandboxedOnly(KernelSpecManager):
             self._restrict_server(app)
             self._check_after(app, "load_server_extensions", self._check_server)
         elif any(_in_package(each.__module__, "kernel_gateway") for each in type(app).__mro__):
+            from .gateway import serve_after_start  # A Jupyter server has no use for this module.
+
+            serve_after_start(app)
             self._check_after(app, "init_webapp", self._check_gateway)
         else:
             raise _Refusal(

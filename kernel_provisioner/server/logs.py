@@ -1,7 +1,6 @@
 """The routes that read audit logs: of running kernels, ended ones and other programs' alike."""
 
 import math
-import os
 import threading
 from collections import deque
 from dataclasses import asdict
@@ -115,17 +114,13 @@ class Logs(Route):
         return await in_thread(self._list)
 
     def _list(self) -> Answer:
-        newest = deque(audit.summaries(state_home()), _MAX_LOGS + 1)
-        logs = list(reversed(newest))
+        reached = (each for each in audit.summaries(state_home()) if self.reaches(each["id"]))
+        logs = list(reversed(deque(reached, _MAX_LOGS + 1)))
+        contents = self.settings["contents_manager"]  # A gateway has none.
+        root = Path(contents.root_dir) if contents else None
         for log in logs:
-            if isinstance(log["notebook"], str):
-                log["notebook"] = renames.present_name(log["notebook"], str(log["started"]))
-            log["contents_path"] = self._served(log["notebook"])
+            log |= renames.whereabouts(log["notebook"], str(log["started"]), root)
         return {"logs": logs[:_MAX_LOGS], "more": len(logs) > _MAX_LOGS}
-
-    def _served(self, notebook: object) -> str | None:
-        root, path = self.contents_manager.root_dir, Path(str(notebook))
-        return str(path.relative_to(root)) if path.is_relative_to(root) and os.path.isfile(path) else None
 
 
 class Groups(Route):

@@ -1,5 +1,6 @@
 """Follows the files that this server renames, so that a log is listed under its notebook's present name."""
 
+import os
 from collections import deque
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,7 +22,16 @@ def listen(contents_manager: Any) -> None:
     contents_manager.event_logger.add_listener(schema_id=contents_manager.event_schema_id, listener=heard)
 
 
-def present_name(notebook: str, since: str) -> str:
+def whereabouts(notebook: object, since: str, root: Path | None) -> dict[str, object]:
+    """A log's ``notebook`` now, and its ``contents_path`` if the server has that file beneath ``root``."""
+    if not isinstance(notebook, str):
+        return {"notebook": notebook, "contents_path": None}
+    path = Path(notebook := _present_name(notebook, since))
+    served = root and path.is_relative_to(root) and os.path.isfile(path) and path.relative_to(root)
+    return {"notebook": notebook, "contents_path": served.as_posix() if served else None}
+
+
+def _present_name(notebook: str, since: str) -> str:
     """The name now of the notebook that had this name at the time ``since``."""
     path = Path(notebook)
     for when, old, new in list(_renames):

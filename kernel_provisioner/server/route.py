@@ -13,6 +13,9 @@ from tornado import web
 
 from ..errors import Code, SandboxError
 
+PREFIX = "jupyter-sandbox/v1"
+#: A gateway's routes answer with this header, which tells their 404 from that of a gateway without them.
+GATEWAY_HEADER = "X-Jupyter-Sandbox"
 #: A kernel's id in a route's pattern. Nothing else reaches a route, so no id can name another path.
 ID = r"([A-Za-z0-9][A-Za-z0-9_.-]{0,127})"
 #: The largest whole number that a browser holds exactly.
@@ -45,6 +48,10 @@ class Route(APIHandler):
     other_resources: tuple[str, ...] = ()
     # An open panel polls. That must not keep an idle server from being culled.
     _track_activity = False
+
+    def reaches(self, kernel_id: str) -> bool:
+        """Whether a list may name this kernel. It may read the disk."""
+        return True
 
     async def look(self, *path: str) -> Answer | None:
         raise web.HTTPError(405)

@@ -18,7 +18,9 @@ class Kernels(Route):
     resource = "contents"
 
     async def look(self, *path: str) -> Answer:
-        found = await in_thread(lambda: staging.waiting(state_home()))
+        found = await in_thread(
+            lambda: [each for each in staging.waiting(state_home()) if self.reaches(each.id)]
+        )
         return {"kernels": [asdict(each) for each in found[-_MAX_KERNELS:]]}
 
 

@@ -3,34 +3,56 @@
 Jupyter trusts a notebook whose contents it has signed, and signs one at each save if its cells are trusted.
 A sandbox can put signed contents back, so while a notebook is marked its signature is neither read nor made.
 Jupyter has no hook for that, so this module wraps four methods of the server's contents manager.
+
+The marks are those of this machine's sandboxes, of a gateway's, or both. This module imports on any system.
 """
 
 import hashlib
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from jupyter_server.services.contents.fileio import FileManagerMixin
 from msgspec import Meta, Struct
 from tornado import web
 
-from ..client.state import state_home
 from ..errors import SandboxError
-from ..notebook_marks import Marks
 from .route import Answer, Refusal, Route, Routes, in_thread
 
-_Path = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+NotebookPath = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+_SETTING = "jupyter_sandbox_marks"
 
 
-def distrust_marked_notebooks(contents: Any) -> None:
+class MarkStore(Protocol):
+    def written(self, path: str) -> float | None: ...
+    def clear(self, path: str) -> None: ...
+    def carry(self, old: str, new: str) -> None: ...
+
+
+#: Each gives a store. That may block or fail, as it does when the machine's service is down.
+Stores = Sequence[Callable[[], MarkStore]]
+
+
+def distrust_marked_notebooks(settings: dict[str, Any], stores: Stores) -> None:
+    settings[_SETTING], contents = stores, settings["contents_manager"]
     if isinstance(contents, FileManagerMixin):  # Only notebooks that are files can be written by a sandbox.
-        _Distrust(contents)
+        _Distrust(contents, stores)
+
+
+def _written(stores: Stores, file: str) -> float | None:
+    return next((time for store in stores if (time := store().written(file)) is not None), None)
+
+
+def check_unchanged(file: str, algorithm: str, seen: str) -> None:
+    with open(file, "rb") as opened:
+        if hashlib.file_digest(opened, algorithm).hexdigest() != seen:
+            raise Refusal(409, "The notebook has changed on disk. Reload it, and review it again.")
 
 
 class _Distrust:
-    def __init__(self, contents: Any) -> None:
-        self._contents = contents
+    def __init__(self, contents: Any, stores: Stores) -> None:
+        self._contents, self._stores = contents, stores
         self._mark_trusted_cells, contents.mark_trusted_cells = contents.mark_trusted_cells, self._load
         self._check_and_sign, contents.check_and_sign = contents.check_and_sign, self._save
         self._rename, contents.rename = contents.rename, self.rename
@@ -55,14 +77,15 @@ class _Distrust:
     def _is_marked(self, path: str) -> bool:
         """Jupyter calls this on its event loop, as it does its own store of signatures."""
         try:
-            return Marks(state_home()).written(_os_path(self._contents, path)) is not None
+            return _written(self._stores, _os_path(self._contents, path)) is not None
         except (SandboxError, OSError) as error:
             self._contents.log.warning("Not trusting %r, as its mark cannot be read: %s", path, error)
             return True
 
     def _carry(self, old: str, new: str) -> None:
         try:
-            Marks(state_home()).carry(_os_path(self._contents, old), _os_path(self._contents, new))
+            for store in self._stores:
+                store().carry(_os_path(self._contents, old), _os_path(self._contents, new))
         except (SandboxError, OSError) as error:
             self._contents.log.warning("If a sandbox wrote %r, %r has lost that mark: %s", old, new, error)
 
@@ -99,17 +122,17 @@ class _NotebookRoute(Route):
 
 class NotebookMark(_NotebookRoute):
     class Query(Struct):
-        path: _Path
+        path: NotebookPath
 
     async def look(self, *path: str) -> Answer:
         file = self.os_path(self.query(self.Query).path)
-        written = await in_thread(lambda: Marks(state_home()).written(file)) if file else None
+        written = await in_thread(_written, self.settings[_SETTING], file) if file else None
         return {"written": datetime.fromtimestamp(written, UTC).isoformat() if written else None}
 
 
 class ClearMark(_NotebookRoute):
     class Body(Struct, forbid_unknown_fields=True):
-        path: _Path
+        path: NotebookPath
         hash: str | None = None  # The contents API's hash of the version that the person has seen.
 
     async def act(self, *path: str) -> Answer:
@@ -121,10 +144,9 @@ class ClearMark(_NotebookRoute):
     def _clear(self, file: str, seen: str | None) -> None:
         if seen is not None:
             contents: Any = self.contents_manager
-            with open(file, "rb") as opened:
-                if hashlib.file_digest(opened, contents.hash_algorithm).hexdigest() != seen:
-                    raise Refusal(409, "The notebook has changed on disk. Reload it, and review it again.")
-        Marks(state_home()).clear(file)
+            check_unchanged(file, contents.hash_algorithm, seen)
+        for store in self.settings[_SETTING]:
+            store().clear(file)
 
 
 ROUTES: Routes = [("notebooks/mark", NotebookMark), ("notebooks/clear", ClearMark)]

@@ -4,7 +4,8 @@ import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import { HTMLSelect } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import { AuditRecord, Group, TimeLimit, Problem, ResponseError, UndoTarget } from './api';
+import { ResponseError } from './api';
+import type { AuditRecord, Group, TimeLimit, Problem, UndoTarget } from './api-types';
 import type { AppActions } from './app-actions';
 import { counted, duration, inert, messageOf } from './format';
 import type { KernelModel } from './kernel-model';
@@ -68,7 +69,13 @@ export async function allow(kernel: KernelModel, proposed = '', refusal?: string
   const { button } = await showDialog({
     title: 'Allow a Host',
     body: (
-      <AllowForm name={kernel.name} proposed={proposed} refusal={refusal} onChange={text => (host = text)} />
+      <AllowForm
+        name={kernel.name}
+        isRemote={Boolean(kernel.gateway)}
+        proposed={proposed}
+        refusal={refusal}
+        onChange={text => (host = text)}
+      />
     ),
     buttons: [Dialog.cancelButton(), always, Dialog.okButton({ label: 'Allow for This Kernel' })],
     focusNodeSelector: 'input',
@@ -79,7 +86,8 @@ export async function allow(kernel: KernelModel, proposed = '', refusal?: string
   try {
     const answer = await kernel.api.allow(kernel.id, host.trim(), button.label === always.label);
     if (answer.saved_in) {
-      Notification.success(`Saved in ${inert(answer.saved_in)}`, NOTIFICATION);
+      const where = kernel.gateway ? ' on the gateway' : '';
+      Notification.success(`Saved in ${inert(answer.saved_in)}${where}`, NOTIFICATION);
     }
   } catch (error) {
     await allow(kernel, host, messageOf(error));
@@ -187,6 +195,18 @@ export async function reviewChanges(kernel: KernelModel, cell: number, app: AppA
     )
   ) {
     await undo(kernel, { cell }, app);
+  }
+}
+
+/** For the palette, whose commands a button in a Markdown cell can execute. */
+export async function redo(kernel: KernelModel, app: AppActions): Promise<void> {
+  const body = (
+    <p>
+      This brings back the file changes of <strong>{kernel.name}</strong> that the last undo took back.
+    </p>
+  );
+  if (await confirm('Redo the File Changes?', body, 'Redo')) {
+    await undo(kernel, { redo: true }, app);
   }
 }
 

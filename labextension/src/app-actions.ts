@@ -1,6 +1,6 @@
 import type { ServiceManager } from '@jupyterlab/services';
 
-import type { Group } from './api';
+import type { Group } from './api-types';
 
 /** What the panel's views and actions ask of the application around them. The plugin implements it. */
 export interface AppActions {

@@ -7,7 +7,7 @@
 
 import type { ICellModel, ICodeCellModel } from '@jupyterlab/cells';
 
-import type { Group } from './api';
+import type { Group } from './api-types';
 
 const ADLER = 65521;
 

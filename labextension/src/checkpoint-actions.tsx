@@ -8,7 +8,8 @@ import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import React from 'react';
 
 import { attempt, confirm, Problems, showMessage } from './actions';
-import { Checkpoint, Group, ResponseError, Rewound } from './api';
+import { ResponseError } from './api';
+import type { Checkpoint, Group, Rewound } from './api-types';
 import type { AppActions } from './app-actions';
 import * as points from './checkpoint-model';
 import { counted, inert } from './format';

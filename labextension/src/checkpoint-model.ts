@@ -1,6 +1,6 @@
 /** Works out, from a kernel's checkpoints and its log, where a rewind can go and what it takes back. */
 
-import type { Checkpoint, Group } from './api';
+import type { Checkpoint, Group } from './api-types';
 import { inert, timeOfDay } from './format';
 import type { KernelModel } from './kernel-model';
 

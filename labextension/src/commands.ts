@@ -42,6 +42,7 @@ export function addCommands(options: {
   };
   const running = kernelIf(kernel => kernel.status);
   const logged = kernelIf(kernel => kernel.hasLog);
+  const undone = kernelIf(kernel => kernel.cache.canRedo);
   const timed = (left: 'cell_left' | 'time_left') =>
     kernelIf(kernel => typeof kernel.status?.[left] === 'number');
   const notebook = () => (model.session instanceof NotebookAdapter ? model.session : null);
@@ -84,9 +85,7 @@ export function addCommands(options: {
   add('changes', 'Review or Undo This Cell’s File Changes…', changes, ({ kernel, cell }) =>
     actions.reviewChanges(kernel, cell, app),
   );
-  add('redo', 'Redo File Changes That Were Undone', logged, kernel =>
-    actions.undo(kernel, { redo: true }, app),
-  );
+  add('redo', 'Redo File Changes That Were Undone…', undone, kernel => actions.redo(kernel, app));
   add('rewind', 'Rewind to Before This Cell…', codeCell, ({ adapter, cell }) => adapter.rewindBefore(cell));
   add('take-back', 'Take Back the Last Rewind…', lastRewind, ({ kernel, to }) =>
     checkpoints.rewindTo(kernel, to, app),

@@ -2,8 +2,9 @@
 
 import { Signal } from '@lumino/signaling';
 
-import { Api, Failure, KernelState, ResponseError, Saved, Status, Verdict } from './api';
-import { messageOf } from './format';
+import { Api, ResponseError } from './api';
+import type { Failure, KernelState, Saved, Status, Verdict } from './api-types';
+import { inert, messageOf } from './format';
 import { LogCache } from './log-cache';
 
 /** Milliseconds between refreshes. Each status message prompts one, and a guest may send any number. */
@@ -51,6 +52,11 @@ export class KernelModel {
   /** The name of the kernel's notebook or console, as text that is safe to show. */
   get name(): string {
     return this.nameNow();
+  }
+
+  /** The host and port of the gateway behind which the kernel runs, as text that is safe to show. */
+  get gateway(): string | null {
+    return this.state && 'gateway' in this.state ? inert(this.state.gateway) : null;
   }
 
   get failure(): Failure | null {

@@ -7,7 +7,7 @@ import { hollowShieldIcon, noShieldIcon, pausedIcon, rewindIcon, shieldIcon } fr
 import type { Activity, KernelModel } from './kernel-model';
 
 export interface Summary {
-  /** The tone is `safe` only while a warden on this machine reports that it runs the kernel's sandbox. */
+  /** The tone is `safe` only while a warden, here or on the gateway's machine, reports that it runs the kernel's sandbox. */
   tone: 'safe' | 'warning' | 'exposed' | 'neutral';
   icon: LabIcon;
   label: string;
@@ -21,7 +21,7 @@ const ACTIVITIES: Record<Activity, [label: string, text: string]> = {
 };
 
 /** Describes a sandbox that runs no code just now. */
-export function interruptionOf({ activity, status, saved, state, id }: KernelModel): Summary | null {
+export function interruptionOf({ activity, status, saved, state, id, gateway }: KernelModel): Summary | null {
   const doing = status && (activity ?? (status.state === 'rewinding' ? 'rewinding' : null));
   if (doing) {
     const [label, text] = ACTIVITIES[doing];
@@ -38,7 +38,7 @@ export function interruptionOf({ activity, status, saved, state, id }: KernelMod
   if (state?.kind === 'stopped' && !state.failure && saved?.paused) {
     return {
       ...paused,
-      text: `It has no process. To resume it, run: jupyter sandbox resume ${id.slice(0, 8)}`,
+      text: `It has no process. To resume it, run${gateway ? ' on the gateway’s machine' : ''}: jupyter sandbox resume ${id.slice(0, 8)}`,
     };
   }
   return null;
@@ -80,7 +80,10 @@ export function summaryOf(kernel: KernelModel): Summary {
         return { tone: 'warning', icon: hollowShieldIcon, label: 'Unlisted driver (weaker)', text };
       }
       const where = isolation === 'gvisor' ? 'gVisor' : `a ${isolationName(isolation)}`;
-      return { tone: 'safe', icon: shieldIcon, label: 'Sandboxed', text: `This kernel runs in ${where}.` };
+      const [label, text] = kernel.gateway
+        ? ['Remote sandbox', `The gateway at ${kernel.gateway} reports that this kernel runs in ${where}.`]
+        : ['Sandboxed', `This kernel runs in ${where}.`];
+      return { tone: 'safe', icon: shieldIcon, label, text };
     }
     case 'plain':
       return {

@@ -1,6 +1,6 @@
 /** Computes where each heading and row lies, without the DOM, so that only those in view are rendered. */
 
-import type { Group } from './api';
+import type { Group } from './api-types';
 
 export const HEADING = 44;
 export const ROW = 22;

@@ -5,7 +5,8 @@
  * comes whole, so a request that fails or repeats leaves no gap and counts nothing twice.
  */
 
-import { Api, AuditRecord, Filter, Group, Outline, PAGE, ResponseError } from './api';
+import { Api, ResponseError } from './api';
+import { AuditRecord, Filter, Group, Outline, PAGE } from './api-types';
 import { messageOf } from './format';
 
 const KEPT_PAGES = 100;

@@ -1,6 +1,7 @@
 /** The server's latest list of audit logs. */
 
-import type { Api, Log } from './api';
+import type { Api } from './api';
+import type { Log } from './api-types';
 import { messageOf } from './format';
 
 const PAUSE = 2_000; // Milliseconds between two requests, at least.

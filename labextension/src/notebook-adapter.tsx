@@ -6,7 +6,8 @@ import { ReactWidget } from '@jupyterlab/ui-components';
 import type { PanelLayout } from '@lumino/widgets';
 import React from 'react';
 
-import type { Api, Group } from './api';
+import type { Api } from './api';
+import type { Group } from './api-types';
 import type { AppActions } from './app-actions';
 import { checksumOf, earlierIds } from './cell-runs';
 import { rewindBefore } from './checkpoint-actions';

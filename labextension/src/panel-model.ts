@@ -2,7 +2,8 @@
 
 import { Signal } from '@lumino/signaling';
 
-import type { Api, Filter, Group, Log } from './api';
+import type { Api } from './api';
+import type { Filter, Group, Log } from './api-types';
 import { KernelModel } from './kernel-model';
 import { ListLayout, Position } from './list-layout';
 import { LogCache } from './log-cache';

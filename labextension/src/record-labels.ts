@@ -1,6 +1,6 @@
 /** Short labels for records and groups. All guest text in them has been escaped with `inert`. */
 
-import type { AuditRecord, Group, Log } from './api';
+import type { AuditRecord, Group, Log } from './api-types';
 import { placeOf } from './checkpoint-model';
 import { baseName, counted, duration, inert, isolationName, size } from './format';
 

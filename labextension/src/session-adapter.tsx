@@ -7,7 +7,8 @@ import type { Widget } from '@lumino/widgets';
 import React from 'react';
 
 import * as actions from './actions';
-import type { Api, Group } from './api';
+import type { Api } from './api';
+import type { Group } from './api-types';
 import type { AppActions } from './app-actions';
 import { baseName, inert } from './format';
 import { KernelModel } from './kernel-model';

@@ -6,7 +6,7 @@ import { URLExt } from '@jupyterlab/coreutils';
 import { NotebookPanel } from '@jupyterlab/notebook';
 import type { Widget } from '@lumino/widgets';
 
-import type { Group } from './api';
+import type { Group } from './api-types';
 import type { AppActions } from './app-actions';
 import { isDocument } from './documents';
 import { CellKey, NotebookAdapter } from './notebook-adapter';

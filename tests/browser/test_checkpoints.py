@@ -75,6 +75,7 @@ def test_a_rewind_gives_back_variables_files_and_widgets_and_can_be_taken_back(l
     expect(panel.tree).to_contain_text("Rewound to after cell 1")
     expect(panel.tree).not_to_contain_text("Between cells")
     expect(panel.button("Redo the file changes")).to_have_count(0)
+    assert not page.evaluate("jupyterapp.commands.isEnabled('sandbox:redo')")
 
     banner.get_by_role("button", name="Take Back").click()
     expect(notebook.cell(1).locator(".jp-Sandbox-mark")).to_have_text("2 files")

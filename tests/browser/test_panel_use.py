@@ -199,6 +199,7 @@ def test_marks_and_undo_in_a_notebook_that_saves_no_cell_ids(lab, panel):
 
     turn_to(page, notebook.path)
     expect(marks).to_have_text(["1 file", "30 files", "3 files undone"])
+    page.wait_for_function("jupyterapp.commands.isEnabled('sandbox:redo')")
     panel.button("Redo the file changes").press("Enter")
     expect(marks.last).to_have_text("3 files")
     expect(panel.button("Redo the file changes")).to_have_count(0)

@@ -6,42 +6,27 @@ import re
 import secrets
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from kernel_provisioner import audit
 from kernel_provisioner.policy import SETTINGS
+from tests.deploy.gateway import CONFIG, GATEWAY, ROUTES, Gateway
 from tests.deploy.web import Api, free_port
 from tests.kernels import PATIENCE, ROOT, command, eventually
 from tests.server.jupyter import Server
 
-CONFIG = ROOT / "deploy/jupyter_kernel_gateway_config.py"
-GATEWAY = [sys.executable, "-P", "-m", "kernel_gateway", f"--config={CONFIG}"]
-
 
 @pytest.fixture(scope="module")
 def gateway(sandbox_home, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("gateway"), free_port()
-    api = Api(f"http://127.0.0.1:{port}/", secrets.token_hex(16))
-    api.project, api.other = folder / "project", folder / "other"
-    for each in (api.project, api.other):
+    folder = tmp_path_factory.mktemp("gateway")
+    for each in (folder / "project", folder / "other"):
         each.mkdir()
         (each / f"{each.name}.txt").touch()
-    runtime = sandbox_home.with_name("run")  # A socket's path must be short.
-    environ = os.environ | {"KG_AUTH_TOKEN": api.token, "JUPYTER_RUNTIME_DIR": str(runtime)}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [*GATEWAY, f"--port={port}"], cwd=api.project, env=environ, stdout=log, stderr=log
-        )
-    try:
-        eventually(lambda: api.answers() or process.poll() is not None)
-        assert process.poll() is None, (folder / "log").read_text()
-        yield api
-    finally:
-        process.terminate()
-        process.wait(PATIENCE)
+    with Gateway(folder / "project") as gateway:
+        gateway.other = folder / "other"
+        yield gateway
 
 
 def start_record(state, kernel_id):
@@ -62,8 +47,7 @@ def test_a_server_elsewhere_runs_cells_in_the_gateways_project(sandbox_home, gat
         code = "import os; kept = open('made.txt', 'w').close(); print(os.uname().nodename, os.getcwd())"
         assert laptop.run(kernel, code) == f"sandbox {gateway.project}\n"
         assert (gateway.project / "made.txt").exists() and not list(server.project.iterdir())
-        assert server.get(f"kernels/{kernel}")["listed_as_sandboxed"]
-        assert "on the machine of the kernel gateway" in server.call("GET", "logs").text
+        assert server.get(f"kernels/{kernel}")["status"]["project"] == str(gateway.project)
 
         laptop.ask("POST", f"api/kernels/{kernel}/restart")
         assert laptop.run(kernel, "print('kept' in dir())") == "False\n"
@@ -83,6 +67,7 @@ def test_no_request_widens_the_policy_or_chooses_the_project(sandbox_home, gatew
     env = {prefix + name.upper(): value for prefix in prefixes for name, value in wishes.items()}
     usual = gateway.ask("POST", "api/kernels")["id"]
     asking = gateway.ask("POST", "api/kernels", name="sandboxed-python", env=env, path="../other")["id"]
+    assert gateway.run(asking, "import os; print(os.getcwd())") == f"{gateway.project}\n"
 
     assert start_record(sandbox_home, asking)["policy"] == start_record(sandbox_home, usual)["policy"]
     assert start_record(sandbox_home, asking)["project"] == str(gateway.project)
@@ -134,6 +119,7 @@ def test_the_documented_command_is_locked_even_if_its_configuration_file_is_miss
     try:
         eventually(api.answers)
         assert list(api.ask("GET", "api/kernelspecs")["kernelspecs"]) == ["sandboxed-python"]
+        assert api.ask("GET", f"{ROUTES}logs")["logs"] == []
     finally:
         process.terminate()
         process.wait(PATIENCE)

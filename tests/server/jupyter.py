@@ -23,16 +23,17 @@ class HeaderAuthorizer(Authorizer):
 
 
 class Server:
-    def __init__(self, folder, arguments=()):
+    def __init__(self, folder, arguments=(), environment=()):
         self.project, self.policy = folder / "project", folder / "sandbox.toml"
         self.log, self.token = folder / "log", secrets.token_hex(16)
         self._runtime = folder / "runtime"
-        self.project.mkdir()
+        self.project.mkdir(exist_ok=True)
         self.policy.write_text('isolation = "gvisor"\npool_size = 0\npreload = "off"\n')
         environment = os.environ | {
             "JUPYTER_TOKEN": self.token,
             "JUPYTER_RUNTIME_DIR": str(self._runtime),
             "JUPYTER_SANDBOX_POLICY": str(self.policy),
+            **dict(environment),
         }
         others = {name: False for name in ("jupyterlab", "jupyter_lsp", "notebook", "notebook_shim")}
         command = [

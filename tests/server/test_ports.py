@@ -1,6 +1,5 @@
 """The routes for a kernel's ports."""
 
-import socket
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,6 @@ from kernel_provisioner.protocol.control import HUB_VARIABLE, ON_A_HUB
 from kernel_provisioner.server import ports
 from tests.gates.ports.clients import is_listening
 from tests.kernels import PATIENCE
-from tests.server.jupyter import Server
 
 
 @pytest.fixture(scope="module")
@@ -56,16 +54,3 @@ def test_only_a_name_of_loopback_off_a_hub_will_do(monkeypatch):
     assert all(map(obstacle, ["lab.invalid:8888", "localhost.invalid"]))
     monkeypatch.setenv(HUB_VARIABLE, "/user/ada/")
     assert obstacle("localhost:8888") == ON_A_HUB
-
-
-@pytest.mark.slow
-def test_behind_a_gateway_the_refusal_names_its_machine(sandbox_home, tmp_path):
-    with socket.socket() as gateway:  # It takes no connection, and none is needed.
-        gateway.bind(("127.0.0.1", 0))
-        place = f"127.0.0.1:{gateway.getsockname()[1]}"
-        server = Server(tmp_path, [f"--gateway-url=http://{place}"])
-        try:
-            response = server.call("POST", "kernels/some-id/forward", json={"port": 8000})
-        finally:
-            server.stop()
-    assert response.status_code == 409 and f"its gateway, {place}" in response.text

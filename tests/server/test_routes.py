@@ -256,11 +256,12 @@ def test_stop_ends_another_programs_kernel(server, start):
 
 def test_the_routes_for_a_gateway_need_nothing_of_linux():
     code = (
-        "import sys, kernel_provisioner.server.elsewhere;"
+        "import sys; from kernel_provisioner.server import elsewhere, trust;"
+        "from kernel_provisioner.server.remote import marks, routes;"
         "print(*(name for name in sys.modules if name.startswith('kernel_provisioner.')))"
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert {name.split(".")[1] for name in loaded.split()} == {"errors", "server"}
+    assert {name.split(".")[1] for name in loaded.split()} == {"errors", "locations", "server"}
 
 
 def test_a_stalled_warden_is_a_conflict_for_its_own_kernel_alone(server, running):

@@ -8,6 +8,7 @@ const OWN_LOOPBACK = /(?:^|[\s/])(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:
 
 export function AllowForm(props: {
   name: string;
+  isRemote: boolean;
   proposed: string;
   refusal?: string;
   onChange: (text: string) => void;
@@ -36,11 +37,15 @@ export function AllowForm(props: {
       {refusal && <Alert tone="denied">{refusal}</Alert>}
       {!refusal && loopback && (
         <Alert tone="warning">
-          In a sandbox, that address is the sandbox itself. To reach this machine, use{' '}
+          In a sandbox, that address is the sandbox itself. To reach{' '}
+          {props.isRemote ? 'the gateway’s' : 'this'} machine, use{' '}
           <code>host.internal{loopback[1] ?? ':PORT'}</code>, here and in your code.
         </Alert>
       )}
-      <p className="jp-Sandbox-quiet">“Always” also adds it to your sandbox.toml, for every later kernel.</p>
+      <p className="jp-Sandbox-quiet">
+        “Always” also adds it to {props.isRemote ? 'the gateway’s' : 'your'} sandbox.toml, for every later
+        kernel.
+      </p>
     </div>
   );
 }

@@ -4,7 +4,7 @@ import { checkIcon, downloadIcon, HTMLSelect, redoIcon, searchIcon } from '@jupy
 import React, { useEffect, useRef, useState } from 'react';
 
 import * as actions from '../actions';
-import type { Filter } from '../api';
+import type { Filter } from '../api-types';
 import type { AppActions } from '../app-actions';
 import { inert } from '../format';
 import { warningIcon } from '../icons';

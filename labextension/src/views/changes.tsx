@@ -2,7 +2,7 @@
 
 import React, { useEffect, useRef, useState } from 'react';
 
-import type { Change, Entry } from '../api';
+import type { Change, Entry } from '../api-types';
 import { counted, inert } from '../format';
 import type { KernelModel } from '../kernel-model';
 import { Alert, Placeholder, useRequest } from './components';

@@ -3,7 +3,7 @@
 import type { LabIcon } from '@jupyterlab/ui-components';
 import React, { useEffect, useState } from 'react';
 
-import type { Group } from '../api';
+import type { Group } from '../api-types';
 import { messageOf } from '../format';
 import { countLabels } from '../record-labels';
 

@@ -4,7 +4,7 @@ import { closeIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import * as actions from '../actions';
-import type { AuditRecord } from '../api';
+import type { AuditRecord } from '../api-types';
 import type { AppActions } from '../app-actions';
 import { rewindBefore } from '../checkpoint-actions';
 import { timeOfDay, inert } from '../format';

@@ -4,7 +4,7 @@ import { addIcon, closeIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import * as actions from '../actions';
-import type { TimeLimit, Status } from '../api';
+import type { TimeLimit, Status } from '../api-types';
 import { resume } from '../checkpoint-actions';
 import { inert, isolationName, size, timeLeft } from '../format';
 import type { KernelModel } from '../kernel-model';
@@ -15,6 +15,9 @@ import { Ports } from './ports';
 
 const NEARLY_FULL = 0.85;
 const NEARLY_OVER = 60; // Seconds.
+const ON_THE_GATEWAY =
+  'The sandbox, its project, its settings and its audit log are on the gateway’s machine. The file browser ' +
+  'shows the same files only if the two machines share that folder.';
 
 function Fact(props: { name: string; children: React.ReactNode }): React.JSX.Element {
   return (
@@ -70,6 +73,13 @@ function Facts(props: { kernel: KernelModel; status: Status; restart?: () => unk
     task_left !== null && task_left < Math.min(cell_left ?? 10 * NEARLY_OVER, time_left ?? Infinity);
   return (
     <dl className="jp-Sandbox-facts">
+      {kernel.gateway && (
+        <Fact name="Gateway">
+          <span className="jp-Sandbox-fill" title={ON_THE_GATEWAY}>
+            {kernel.gateway}
+          </span>
+        </Fact>
+      )}
       <Fact name="Project">
         {project === null ? (
           'None'

@@ -6,6 +6,7 @@ import React from 'react';
 import * as actions from '../actions';
 import type { AppActions } from '../app-actions';
 import { focusWithin, keepFocus } from '../focus';
+import { inert } from '../format';
 import { shieldIcon } from '../icons';
 import { summaryOf } from '../kernel-summary';
 import { NotebookAdapter } from '../notebook-adapter';
@@ -122,10 +123,8 @@ export class Panel extends ReactWidget {
         <p>{text}</p>
         {state?.kind === 'remote' && state.listed_as_sandboxed && (
           <>
-            <p>
-              The project’s files and the audit log are on that machine. The notebook is saved on this one,
-              and the kernel does not see the files in this file browser.
-            </p>
+            {state.reason && <p>{inert(state.reason)}</p>}
+            <p>The project’s files and the audit log are on that machine.</p>
             <p>
               To read the log, run there: <code>jupyter sandbox audit show {kernel.id.slice(0, 8)}</code>
             </p>

@@ -4,7 +4,7 @@ import { deleteIcon } from '@jupyterlab/ui-components';
 import React, { useEffect, useState } from 'react';
 
 import { attempt, confirm } from '../actions';
-import type { Status } from '../api';
+import type { Status } from '../api-types';
 import { size } from '../format';
 import type { KernelModel } from '../kernel-model';
 import { IconButton } from './components';

@@ -4,7 +4,7 @@ import { closeIcon, launchIcon } from '@jupyterlab/ui-components';
 import React, { useEffect, useState } from 'react';
 
 import { showMessage } from '../actions';
-import type { Port, PortList } from '../api';
+import type { Port, PortList } from '../api-types';
 import { inert, messageOf } from '../format';
 import type { KernelModel } from '../kernel-model';
 import { IconButton } from './components';

@@ -16,15 +16,20 @@ import { Choice, Question, Questions } from '../questions';
 /** Milliseconds before a new question takes a click, which may have been meant for what was there before. */
 const ARMING = 600;
 const PLACES = { loopback: ', on the machine that runs Jupyter', private: ', on a private network' };
+const GATEWAY_PLACES = {
+  loopback: ', on the gateway’s machine',
+  private: ', on the gateway’s private network',
+};
 
 interface Props {
   questions: Questions;
   question: Question;
+  isRemote: boolean;
   answer: (question: Question, choice: Choice) => Promise<boolean>;
   resize: (height: number) => void;
 }
 
-function Asking({ questions, question, answer, resize }: Props): React.JSX.Element {
+function Asking({ questions, question, isRemote, answer, resize }: Props): React.JSX.Element {
   const [ready, setReady] = useState(false);
   const [, setTicks] = useState(0);
   const box = useRef<HTMLDivElement>(null);
@@ -59,7 +64,7 @@ function Asking({ questions, question, answer, resize }: Props): React.JSX.Eleme
         <hollowShieldIcon.react tag="span" className="jp-Sandbox-icon" />
         {cell === null ? 'Code in the background' : `Cell ${cell}`} wants to connect to{' '}
         <strong>{`${inert(host.includes(':') ? `[${host}]` : host)}:${port}`}</strong>
-        {kind && PLACES[kind]}. It could send data there.
+        {kind && (isRemote ? GATEWAY_PLACES : PLACES)[kind]}. It could send data there.
       </p>
       <div>
         {choices.map(([choice, label, title]) => (
@@ -86,6 +91,7 @@ export class Prompt {
   private questions: Questions | null = null;
   private widget: ReactWidget | null = null;
   private toast: string | null = null;
+  private isRemote = false;
 
   constructor(private readonly panel: MainAreaWidget) {
     panel.disposed.connect(() => this.follow(null));
@@ -96,6 +102,7 @@ export class Prompt {
     const isWatched = Boolean(kernel && this.questions?.kernel === kernel.id);
     const asks = kernel?.status ? kernel.status.unlisted_hosts === 'ask' : isWatched;
     this.kernel = kernel;
+    this.isRemote ||= Boolean(kernel?.gateway); // A kernel has no state after a request that failed.
     if (asks !== Boolean(this.questions) || asks !== isWatched) {
       this.questions?.close();
       this.questions =
@@ -131,7 +138,10 @@ export class Prompt {
   private render(): React.JSX.Element | null {
     const { questions, answer, resize } = this;
     const question = questions?.open[0];
-    return question ? <Asking key={question.id} {...{ questions, question, answer, resize }} /> : null;
+    const { isRemote } = this;
+    return question ? (
+      <Asking key={question.id} {...{ questions, question, isRemote, answer, resize }} />
+    ) : null;
   }
 
   /** A long name wraps, and is never cut: its end says whose it is. */
@@ -148,7 +158,9 @@ export class Prompt {
     try {
       const saved = (await kernel?.api.answer(kernel.id, question.id, choice))?.saved_in;
       if (saved) {
-        Notification.success(`Saved in ${inert(saved)}.`, { autoClose: 4_000 });
+        Notification.success(`Saved in ${inert(saved)}${this.isRemote ? ' on the gateway' : ''}.`, {
+          autoClose: 4_000,
+        });
       }
     } catch (error) {
       Notification.error(inert(messageOf(error)), { autoClose: 8_000 });

@@ -4,7 +4,7 @@ import { caretDownIcon, caretRightIcon, fileIcon, LabIcon } from '@jupyterlab/ui
 import React, { useEffect, useLayoutEffect, useRef, useState } from 'react';
 
 import * as actions from '../actions';
-import type { AuditRecord, Group } from '../api';
+import type { AuditRecord, Group } from '../api-types';
 import type { AppActions } from '../app-actions';
 import { timeOfDay, counted } from '../format';
 import { blockedIcon, commandIcon, eventIcon, networkIcon, warningIcon } from '../icons';

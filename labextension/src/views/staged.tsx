@@ -4,7 +4,8 @@ import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import React, { useEffect, useState } from 'react';
 
 import { attempt, confirm, Problems, showMessage, undo } from '../actions';
-import { Change, ResponseError, Selection, StagedChanges } from '../api';
+import { ResponseError } from '../api';
+import type { Change, Selection, StagedChanges } from '../api-types';
 import type { AppActions } from '../app-actions';
 import { counted, inert, messageOf } from '../format';
 import type { KernelModel } from '../kernel-model';

@@ -1,0 +1,72 @@
+"""The gateway's marks on notebooks. They apply here where both machines have a folder at the same path."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ...errors import SandboxError
+from ..route import Refusal
+from . import connection
+
+# Jupyter asks whether to trust a notebook from a plain function on its event loop, which then waits for us.
+_PATIENCE = 3.0  # Seconds for an answer.
+_PAUSE = 10.0  # Seconds without a request after one that took so long.
+_LAST_TIME = 2.0**35  # Seconds since the epoch. Every system can show a date before this.
+
+
+class GatewayMarks:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="jupyter-sandbox-marks")
+        self._stalled: tuple[float, str] | None = None
+
+    def written(self, path: str) -> float | None:
+        for spelling in _spellings(path):
+            written = self._ask("marks", query={"path": spelling}).get("written")
+            if isinstance(written, int | float) and 0 < written < _LAST_TIME:
+                return written
+            if written is not None:
+                raise SandboxError(str(connection.not_understood()))
+        return None
+
+    def clear(self, path: str) -> None:
+        if self.written(path) is None:
+            return
+        with open(path, "rb") as file:  # The gateway checks that its file is the one that was reviewed.
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        for spelling in _spellings(path):
+            self._ask("marks/clear", body={"path": spelling, "sha256": digest})
+
+    def carry(self, old: str, new: str) -> None:
+        for spell in (str, os.path.realpath)[: max(len(_spellings(old)), len(_spellings(new)))]:
+            self._ask("marks/carry", body={"old": spell(old), "new": spell(new)})
+
+    def _ask(
+        self, route: str, query: Mapping[str, str] = {}, body: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        began = time.monotonic()
+        if self._stalled and began < self._stalled[0]:
+            raise SandboxError(self._stalled[1])
+        answer = self._threads.submit(lambda: asyncio.run(connection.fetch(route, query, body, _PATIENCE)))
+        try:
+            return connection.decode(*answer.result(_PATIENCE + 1))
+        except connection.NotServed:
+            return {}
+        except (Refusal, TimeoutError) as error:
+            text = str(error) or f"The gateway at {connection.place()} did not answer in time."
+            if time.monotonic() - began > _PATIENCE / 2:
+                self._stalled = time.monotonic() + _PAUSE, text
+            raise SandboxError(text) from None
+
+
+def _spellings(path: str) -> list[str]:
+    """A link on this side may not exist on the other. A Windows path is never one of the gateway's."""
+    both = dict.fromkeys([path, os.path.realpath(path)])
+    return [each for each in both if each.startswith("/") and _is_text(each)]
+
+
+def _is_text(path: str) -> bool:
+    return path == path.encode(errors="replace").decode()
