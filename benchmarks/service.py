@@ -63,6 +63,7 @@ def shared_python() -> str:
     subprocess.run([uv, "venv", "--quiet", "--python", _SYSTEM_PYTHON, folder], check=True)
     options = ["--quiet", "--link-mode=copy", "--compile-bytecode", "--reinstall-package=jupyter-sandbox"]
     wanted = [f"--constraints={ROOT}/requirements-dev.txt", str(ROOT), "jupyter-server", "papermill"]
+    wanted += [f"--constraints={ROOT}/requirements-browser.txt", "jupyter-kernel-gateway"]
     environ = os.environ | {"JUPYTER_SANDBOX_PANEL": "skip"}
     subprocess.run([uv, "pip", "install", "--python", python, *options, *wanted], env=environ, check=True)
     return python

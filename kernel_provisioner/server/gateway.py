@@ -23,6 +23,7 @@ from ..errors import SandboxError
 from ..notebook_marks import Marks
 from . import changes, checkpoints, kernels, logs, persisted, ports, questions, staged
 from .route import GATEWAY_HEADER, ID, PREFIX, Answer, Refusal, Route, in_thread
+from .shared_paths import in_project
 from .started import Started
 from .trust import NotebookPath, check_unchanged
 
@@ -49,9 +50,6 @@ class _Gateway:
     def owns(self, kernel_id: str) -> bool:
         return kernel_id in self._app.kernel_manager or (bool(self.token) and kernel_id in self._started)
 
-    def in_project(self, path: str) -> bool:
-        return os.path.isabs(path) and Path(os.path.realpath(path)).is_relative_to(self.project)
-
     async def _start_kernel(self, **options: Any) -> str:
         # Jupyter lets a request choose the id. The id of another's kernel would bring its log, its undo data
         # and, if it is paused, its memory.
@@ -60,9 +58,10 @@ class _Gateway:
             raise web.HTTPError(403, "A client cannot choose the id of a new kernel. Leave kernel_id out.")
         # Where the client's folder is the project too, as with Lima, a kernel starts beside its notebook.
         folder = (options.get("env") or {}).get("KERNEL_WORKING_DIR")
-        is_folder = self._has_fixed_project and isinstance(folder, str) and os.path.isdir(folder)
-        if is_folder and self.in_project(str(folder)):
-            options["cwd"] = folder
+        if self._has_fixed_project and isinstance(folder, str):
+            found = await in_thread(in_project, self.project, folder)
+            if found and os.path.isdir(found):
+                options["cwd"] = found
         kernel_id = await self._start(**options)
         try:
             if self.token:
@@ -122,11 +121,9 @@ class _MarkRoute(Route):
     resource = "contents"
     gateway: _Gateway
 
-    def is_marked(self, path: str) -> bool:
-        return self.written(path) is not None
-
-    def written(self, path: str) -> float | None:
-        return Marks(state_home()).written(path) if self.gateway.in_project(path) else None
+    def written(self, clients_path: str) -> float | None:
+        found = in_project(self.gateway.project, clients_path)
+        return Marks(state_home()).written(found) if found else None
 
 
 class _Mark(_MarkRoute):
@@ -147,17 +144,17 @@ class _ClearMark(_MarkRoute):
         return {}
 
     def _clear(self, body: Body) -> None:
-        if not self.is_marked(body.path):
+        if not (found := in_project(self.gateway.project, body.path)) or self.written(found) is None:
             return
         try:
-            check_unchanged(body.path, "sha256", body.sha256)
+            check_unchanged(found, "sha256", body.sha256)
         except (Refusal, FileNotFoundError):
             raise Refusal(
                 409,
                 "The gateway has another version of this notebook at the same path. Review that one, and run "
                 "`jupyter sandbox notebooks --clear` on it there.",
             ) from None
-        Marks(state_home()).clear(body.path)
+        Marks(state_home()).clear(found)
 
 
 class _CarryMark(_MarkRoute):
@@ -170,9 +167,10 @@ class _CarryMark(_MarkRoute):
         return {}
 
     def _carry(self, body: Body) -> None:
-        if self.gateway.in_project(body.old) and self.gateway.in_project(body.new):
-            Marks(state_home()).carry(body.old, body.new)
-        elif self.is_marked(body.old):
+        old, new = (in_project(self.gateway.project, each) for each in (body.old, body.new))
+        if old and new:
+            Marks(state_home()).carry(old, new)
+        elif self.written(body.old) is not None:
             raise Refusal(409, "The gateway keeps marks only within its project.")
 
 

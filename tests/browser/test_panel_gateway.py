@@ -60,7 +60,6 @@ def test_the_panel_shows_and_controls_a_remote_sandbox(lab, page, gateway, serve
     start(notebook, 0)
     prompt = page.get_by_role("group", name="Connection request")
     expect(prompt).to_contain_text(f"host.internal:{server.port}, on the gateway")
-    page.screenshot(path="/tmp/gw1.png")  # SHOT
     prompt.get_by_role("button", name="Allow once", disabled=False).click()
     expect(notebook.output(0)).to_contain_text("hello")
     await_automatic(page, notebook, sandbox_home, 1)
@@ -75,10 +74,9 @@ def test_the_panel_shows_and_controls_a_remote_sandbox(lab, page, gateway, serve
     expect(panel.fact("Lifetime")).to_contain_text(re.compile("^2 h 5"))
 
     notebook.run(1)
-    notebook.cell(1).locator(".jp-Sandbox-mark").click()
+    notebook.cell(1).locator(".jp-Sandbox-mark button").click()
     panel.button("Review or undo changes").click()
     expect(panel.dialog).to_contain_text("+lost")
-    page.screenshot(path="/tmp/gw2.png")  # SHOT
     panel.answer("Undo")
     expect(notebook.cell(1).locator(".jp-Sandbox-mark")).to_have_text("1 file undone")
     assert notes.read_text() == "mine\n"
@@ -92,7 +90,6 @@ def test_the_panel_shows_and_controls_a_remote_sandbox(lab, page, gateway, serve
     expect(notebook.run(2)).to_have_text("1")
     assert notes.read_text() == "mine\n"
     expect(panel.badge).to_have_text("Verified")
-    page.screenshot(path="/tmp/gw3.png")  # SHOT
     assert gateway.token not in page.content()
 
     gateway.policy.write_text(SETTINGS + 'project_mode = "staged"\n')
@@ -117,4 +114,3 @@ def test_the_panel_shows_and_controls_a_remote_sandbox(lab, page, gateway, serve
     lab.end_kernels(page.context.request)
     gateway.stop()
     expect(panel.node).to_contain_text(f"The gateway at {gateway.place} refuses the connection")
-    page.screenshot(path="/tmp/gw4.png")  # SHOT

@@ -71,7 +71,7 @@ async def fetch(
     client = httpclient.AsyncHTTPClient(force_instance=True)
     try:
         response = await client.fetch(
-            f"{url}?{urlencode(query)}" if query else url,
+            f"{url}?{urlencode(query, errors='replace')}" if query else url,
             raise_error=False,
             streaming_callback=receive,
             **options,

@@ -1,4 +1,4 @@
-"""The gateway's marks on notebooks. They apply here where both machines have a folder at the same path."""
+"""The gateway's marks on notebooks. They apply here where the two machines share the project."""
 
 import asyncio
 import hashlib
@@ -13,8 +13,8 @@ from ..route import Refusal
 from . import connection
 
 # Jupyter asks whether to trust a notebook from a plain function on its event loop, which then waits for us.
-_PATIENCE = 3.0  # Seconds for an answer.
-_PAUSE = 10.0  # Seconds without a request after one that took so long.
+_PATIENCE = 5.0  # Seconds for an answer.
+_PAUSE = 15.0  # Seconds without a request after one that took so long.
 _LAST_TIME = 2.0**35  # Seconds since the epoch. Every system can show a date before this.
 
 
@@ -63,10 +63,5 @@ class GatewayMarks:
 
 
 def _spellings(path: str) -> list[str]:
-    """A link on this side may not exist on the other. A Windows path is never one of the gateway's."""
-    both = dict.fromkeys([path, os.path.realpath(path)])
-    return [each for each in both if each.startswith("/") and _is_text(each)]
-
-
-def _is_text(path: str) -> bool:
-    return path == path.encode(errors="replace").decode()
+    """A link on this side may not exist on the other."""
+    return list(dict.fromkeys([path, os.path.realpath(path)]))
