@@ -111,6 +111,11 @@ way = {{"darwin": "limactl", "win32": "wsl --install"}}[os.environ["PRETEND_PLAT
 assert way in steps.stdout and steps.stdout in sandbox("doctor").stdout
 found = json.loads(sandbox("doctor", "--json").stdout)
 assert found == {{"check": "machine", "status": "fail", "text": steps.stdout[:-1]}}
+assert "Wrote jupyter-sandbox-report.json" in sandbox("doctor", "--report").stdout
+with open("jupyter-sandbox-report.json") as file:
+    report = json.load(file)
+assert report["machine"]["system"] in ("Darwin", "Windows") and report["steps"][0]["status"] == "fail"
+assert "/" not in json.dumps(report)
 
 assert sandbox("audit", "verify", "export.jsonl", "--key=audit.pub").stdout.startswith("Intact")
 assert sandbox("audit", "verify", "edited.jsonl", "--key=audit.pub").stdout.startswith("Tampered")

@@ -23,6 +23,7 @@ from ..control import sandboxes
 from ..errors import SandboxError
 from ..policy import Resolved, show_isolation
 from ..protocol.service import version
+from .report import reported
 from .text import inert
 
 ROOM = 2 << 30  # Free bytes in the state directory below which a snapshot and its logs may not fit.
@@ -36,10 +37,13 @@ Finding = tuple[Literal["ok", "warn", "fail"], str]  # "fail" means that no kern
 @click.command("doctor")
 @click.option("--kernel", default="sandboxed-python", show_default=True, help="The kernelspec to try.")
 @click.option("--json", "as_json", is_flag=True, help="One object a line.")
-def doctor_command(kernel: str, as_json: bool) -> None:
+@click.option(
+    "--report", is_flag=True, help="Also try and time each backend, and write a file for a bug report."
+)
+def doctor_command(kernel: str, as_json: bool, report: bool) -> None:
     """Try each thing that a sandbox needs, and give the remedy for each lack."""
     failed = False
-    for name, (status, text) in _findings(kernel):
+    for name, (status, text) in reported(_findings(kernel), kernel) if report else _findings(kernel):
         failed |= status == "fail"
         if as_json:
             click.echo(json.dumps({"check": name, "status": status, "text": text}))

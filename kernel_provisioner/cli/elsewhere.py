@@ -12,6 +12,8 @@ from jupyter_core.paths import jupyter_data_dir
 from ..errors import needs_linux
 from ..locations import own_state
 from . import gateway_steps
+from .report import reported
+from .report.steps import Finding
 
 # The options that a command has on Linux are accepted, so that they get the same answer.
 _ANY_ARGUMENTS = {"ignore_unknown_options": True, "allow_extra_args": True}
@@ -46,11 +48,13 @@ def _setup() -> None:
 
 @click.command("doctor", context_settings=_ANY_ARGUMENTS)
 @click.option("--json", "as_json", is_flag=True, help="One object a line.")
-def _doctor(as_json: bool) -> None:
+@click.option("--report", is_flag=True, help="Also write a file for a bug report.")
+def _doctor(as_json: bool, report: bool) -> None:
     """Print the same steps. To check the Linux machine, run this command there."""
-    text = gateway_steps.for_this_machine()
-    if as_json:
-        click.echo(json.dumps({"check": "machine", "status": "fail", "text": text}))
-    else:
-        _show(f"{click.style('fail', fg='red')}  machine   {text}")
+    findings: list[tuple[str, Finding]] = [("machine", ("fail", gateway_steps.for_this_machine()))]
+    for name, (status, text) in reported(findings, "") if report else findings:
+        if as_json:
+            click.echo(json.dumps({"check": name, "status": status, "text": text}))
+        else:
+            _show(f"{click.style(f'{status:<4}', fg='green' if status == 'ok' else 'red')}  {name:<9} {text}")
     raise SystemExit(1)
