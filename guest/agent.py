@@ -203,10 +203,11 @@ class Agent:
     def _on_connect_port(self, request: Message) -> None:
         self._ports.connect(request["port"], request["ticket"])
 
-    def _on_ping(self, request: Message) -> None:
+    def _on_ping(self, request: Message) -> Message:
         """Show that the guest is alive, and correct a microVM's clock, which stops while the host sleeps."""
         if request["time"] - time.time() > _CLOCK_SLACK:
             time.clock_settime(time.CLOCK_REALTIME, request["time"])
+        return {"free_mib": os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20}
 
     def _on_flush(self, request: Message) -> None:
         if request["mappings"]:

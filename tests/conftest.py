@@ -42,7 +42,7 @@ def sandbox_home():
             # The harness has checked the layer's files. The emulated machine sees them under other inodes.
             Watched().save(state / "images/layers" / f"{layer.stem}.checksums")
         with pytest.MonkeyPatch.context() as patch:  # So does the trial, which has a test of its own.
-            patch.setattr(trial, "_boot", lambda *_: None)
+            patch.setattr(trial, "_boot", lambda *_: (None, True))
             assert trial.run_trial(state, again=True) is None
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("JUPYTER_", "XDG_", "IPYTHON"))]:

@@ -40,6 +40,7 @@ class Shape:
     preload: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # Variables that are read as Python starts.
     programs: tuple[str, ...] = ()
+    microvm_memory: int | None = None  # What a microVM has in place of `memory`, where that is less.
 
 
 class Machine(ABC):
@@ -53,6 +54,9 @@ class Machine(ABC):
 
     Where there is none the agent reports commands and scratch writes, and they are logged as the guest's.
     """
+
+    balloon: socket.socket | None = None
+    """Where the host must take freed memory back itself: each packet is the guest's free MiB, as text."""
 
     @abstractmethod
     def files(self) -> AttachFiles:
@@ -149,6 +153,10 @@ class Backend(ABC):
     @abstractmethod
     def identity(self, image: Image, shape: Shape) -> object:
         """JSON that changes whenever a snapshot would have to, beyond the image, the agent and the CPU."""
+
+    def lower_memory(self, shape: Shape) -> int | None:
+        """The limit that its sandboxes have in place of ``shape.memory``, if any."""
+        return None
 
     def sources(self, shape: Shape) -> list[str]:
         """The host's files that a snapshot depends on, besides those that its kernel has loaded."""

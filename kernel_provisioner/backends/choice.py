@@ -20,7 +20,7 @@ from ..system.logs import ignoring
 from . import snapshots
 from .base import Backend, Shape
 from .container import Container
-from .firecracker import Firecracker, known_obstacle, run_trial
+from .firecracker import Firecracker, known_obstacle, refusal, run_trial
 from .gvisor import GpuGvisor, Gvisor
 
 _PROVISIONAL = (
@@ -71,7 +71,10 @@ def choose(
 
     known, obstacle = known_obstacle(state)
     if obstacle:
-        return Choice(Gvisor(state))
+        why = refusal(state)
+        return Choice(
+            Gvisor(state), why and f"This kernel is isolated by gVisor, and not by a microVM. {why}"
+        )
     microvm = Firecracker(state)
     home = snapshots.home_of(microvm, image, shape, state)
     if known and snapshots.is_ready(home):

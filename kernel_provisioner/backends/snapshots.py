@@ -101,7 +101,8 @@ def home_of(backend: Backend, image: Image, shape: Shape, state: Path) -> Path:
 
 def checkpoint_key(backend: Backend, image: Image, shape: Shape) -> str:
     """A checkpoint can be restored only where this is the same. More memory may be why one is wanted."""
-    return _key(backend, image, shape if backend.fixes_memory else replace(shape, memory=None))
+    sizeless = replace(shape, memory=None, microvm_memory=None)
+    return _key(backend, image, shape if backend.fixes_memory else sizeless)
 
 
 def is_ready(home: Path) -> bool:

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import click
 
-from ..backends.firecracker import known_obstacle, kvm_obstacle, run_trial
+from ..backends.firecracker import has_balloon, known_obstacle, kvm_obstacle, lower_default, run_trial
 from ..errors import SandboxError
+from ..policy import Policy, show_size
 from ..runtimes.download import Progress
-from ..runtimes.firecracker import find_runtime, install_runtime
+from ..runtimes.firecracker import find_runtime, install_runtime, remedy, versions_of
+from ..runtimes.firecracker_versions import advisories, show
 
 
 def get_runtime(state: Path, own: dict[str, Path], required: bool, progress: Progress | None) -> None:
@@ -32,7 +34,21 @@ def try_boot(state: Path) -> None:
 
 
 def examine(state: Path) -> tuple[bool, str]:
-    """Whether microVMs work, by a new trial, and what to tell the user."""
+    """Whether microVMs work without a shortcoming, by a new trial, and what to tell the user."""
     if obstacle := run_trial(state, again=True):
         return False, f"Kernels cannot have a microVM. {obstacle}"
-    return True, f"A microVM booted, with {find_runtime(state).firecracker}."
+    runtime = find_runtime(state)
+    versions, lacks = versions_of(runtime), []
+    text = f"A microVM booted, with {runtime.firecracker} ({show(versions.firecracker)})."
+    if has_balloon(state):
+        how = "free-page reporting" if versions.reports_free_pages else "a balloon"
+        text += f" It gives freed memory back by {how}."
+    else:
+        lacks.append("It cannot give freed memory back: its guest kernel lacks the driver virtio_balloon.")
+    if known := advisories(versions):
+        lacks.append(
+            f"This release has published flaws, in parts that are not used here: {', '.join(known)}."
+        )
+    if lower := lower_default(Policy().memory):
+        text += f" Unless `memory` is set, it has {show_size(lower)}."
+    return not lacks, "\n".join([text, *lacks, remedy(runtime.firecracker.parent)] if lacks else [text])

@@ -54,9 +54,10 @@ def setup_command(
     python = config.pop("python", sys.executable)
     if service.is_administrator():  # The service need not be running, and builds for each user by itself.
         state = Path(os.environ.get("JUPYTER_SANDBOX_HOME") or service.STATE).resolve()
-        policy, runtimes_only = Policy(), True
+        policy, runtimes_only, memory_is_default = Policy(), True, True
     else:
-        policy, state = resolve(Path.cwd(), kernelspec=config).policy, state_home()
+        resolved = resolve(Path.cwd(), kernelspec=config)
+        policy, state, memory_is_default = resolved.policy, state_home(), resolved.memory_is_default
 
     page_size.check(policy.isolation)
     required = policy.isolation == "microvm"
@@ -80,6 +81,6 @@ def setup_command(
     images.fetch(policy.image)
     click.echo(f"Building the image and snapshot for {python if policy.image == 'host' else policy.image}")
     started = time.monotonic()
-    isolation = show_isolation(prepare(policy, python, state, images.progress()))
+    isolation = show_isolation(prepare(policy, python, state, images.progress(), memory_is_default))
     click.echo(f"Ready after {time.monotonic() - started:.1f} s: {kernel} runs with {isolation} isolation.")
     gpu.set_up(state)

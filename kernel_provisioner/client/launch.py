@@ -38,7 +38,7 @@ def describe(
         check_ceiling(resolved.ceilings, "env", list(kernelspec_env))
         policy = replace(policy, env=dict.fromkeys(kernelspec_env) | policy.env)
     state = state_home(environ)
-    order = Order.of(policy, python, environ)
+    order = Order.of(policy, python, environ, resolved.memory_is_default)
     origin = resolved.origins["mounts"]
     where = f"{origin.file or f'The {origin.layer}'}: "
     project = find_project(folder, policy, home=Path(order.home), state=state, environ=environ, where=where)

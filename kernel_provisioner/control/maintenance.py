@@ -18,11 +18,15 @@ from ..warden.worker import LocalWorkers, plan
 
 
 def prepare(
-    policy: Policy, python: str = sys.executable, state: Path | None = None, progress: Progress | None = None
+    policy: Policy,
+    python: str = sys.executable,
+    state: Path | None = None,
+    progress: Progress | None = None,
+    memory_is_default: bool = False,
 ) -> str:
     """Build, in this process, the snapshot that kernels with ``policy`` restore. Returns their isolation."""
     state = state or state_home()
-    order = Order.of(policy, python, os.environ)
+    order = Order.of(policy, python, os.environ, memory_is_default)
     image, shape, _ = plan(order, state)
     return choice.prepare(
         order.isolation, state, image, shape, progress, order.gpus, order.unlisted_driver

@@ -45,6 +45,10 @@ class Resolved:
     spellings: dict[str, str]  # Each mount that was written through a link, and its real path.
     remedies: Remedies
 
+    @property
+    def memory_is_default(self) -> bool:
+        return self.origins["memory"].layer == "profile"
+
 
 def resolve(
     folder: Path,

@@ -120,7 +120,11 @@ class ConnectPort(Request[Done], frozen=True):
     ticket: str
 
 
-class Ping(Request[Done], frozen=True):
+class Pong(Done, frozen=True):
+    free_mib: Annotated[int, Meta(ge=0, lt=1 << 32)]
+
+
+class Ping(Request[Pong], frozen=True):
     time: float
 
 

@@ -44,9 +44,12 @@ class Order(Struct, frozen=True):
     engine: tuple[tuple[str, str], ...]  # The client's variables that find Docker.
     gpus: int | str | tuple[str, ...]
     unlisted_driver: bool = False  # Whether their driver may be one that gVisor does not list.
+    memory_is_default: bool = False  # No layer of settings has chosen `memory`.
 
     @classmethod
-    def of(cls, policy: Policy, python: str, environ: Mapping[str, str]) -> "Order":
+    def of(
+        cls, policy: Policy, python: str, environ: Mapping[str, str], memory_is_default: bool = False
+    ) -> "Order":
         cores = len(os.sched_getaffinity(0))
         return cls(
             python=python,
@@ -64,6 +67,7 @@ class Order(Struct, frozen=True):
             engine=() if policy.image == "host" else tuple(engine_variables(environ).items()),
             gpus=policy.gpus,
             unlisted_driver=bool(policy.gpus) and policy.unlisted_gpu_driver == "allow",
+            memory_is_default=memory_is_default,
         )
 
 

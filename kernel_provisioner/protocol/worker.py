@@ -26,6 +26,7 @@ class Prepared(Done, frozen=True):
     why_unsaved: str | None = None  # Why this sandbox can have no checkpoints, if it cannot.
     save_cuts_control: bool = False
     unlisted_driver: bool = False
+    lower_memory: int | None = None  # The limit that it has in place of the default `memory`.
 
 
 class Prepare(Request[Prepared], frozen=True):

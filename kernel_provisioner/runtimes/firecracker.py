@@ -9,18 +9,24 @@ import shutil
 import tarfile
 import tempfile
 import tomllib
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ..errors import SandboxError
-from ..system.atomic import replacing
+from ..system.atomic import write_file
 from ..system.locks import locked
 from ..system.paths import shipped
+from . import firecracker_versions
 from .download import Progress, fetch
+from .firecracker_versions import BadRuntime, Versions, check
 
 _OWN = "own"
 _PROGRAMS = ("firecracker", "jailer")
+_PARTS = {"release": _PROGRAMS, "kernel": ("kernel", "initrd")}
+_VERSIONS_FORMAT = 1
 
 
 class Runtime(NamedTuple):
@@ -35,6 +41,7 @@ class Runtime(NamedTuple):
 
 
 def find_runtime(state: Path) -> Runtime:
+    """Raises BadRuntime for files that must not be used, whichever release of ours installed them."""
     folder = _folder(state)
     firecracker, jailer, kernel, initrd = (folder / name for name in Runtime._fields)
     needed = {"Firecracker": firecracker, "A guest kernel": kernel}
@@ -43,9 +50,32 @@ def find_runtime(state: Path) -> Runtime:
     for what, path in needed.items():
         if not path.is_file():
             raise SandboxError(f"{what} is not installed. Run `jupyter sandbox setup`.")
-    return Runtime(
+    runtime = Runtime(
         firecracker, jailer if jailer.is_file() else None, kernel, initrd if initrd.is_file() else None
     )
+    try:
+        check(versions_of(runtime))
+    except BadRuntime as error:
+        raise BadRuntime(f"{error} {remedy(folder)}") from None
+    return runtime
+
+
+def versions_of(runtime: Runtime) -> Versions:
+    """They are kept beside the files, so that a start runs no further program."""
+    file, jailer = runtime.firecracker.with_name("versions.json"), _jailer_in_use(runtime)
+    subject = repr([_VERSIONS_FORMAT, runtime.identity(), bool(jailer)])
+    with suppress(OSError, msgspec.DecodeError):
+        known, versions = msgspec.json.decode(file.read_bytes(), type=tuple[str, Versions])
+        if known == subject:
+            return versions
+    versions = firecracker_versions.read(runtime.firecracker, jailer, runtime.kernel)
+    with suppress(OSError):  # Under the machine's service the folder is root's.
+        write_file(file, msgspec.json.encode((subject, versions)))
+    return versions
+
+
+def _jailer_in_use(runtime: Runtime) -> Path | None:
+    return runtime.jailer if os.geteuid() == 0 else None
 
 
 def install_runtime(
@@ -57,7 +87,10 @@ def install_runtime(
     initrd: Path | None = None,
     progress: Progress | None = None,
 ) -> Runtime:
-    """Install the given files, then download whatever is missing or out of date. It is safe to repeat."""
+    """Install the given files, and download whatever is missing or out of date. It is safe to repeat.
+
+    Nothing is replaced unless the files that would result may be used together.
+    """
     if jailer and not firecracker:
         raise SandboxError("A jailer works only with the Firecracker of its own release. Give both.")
     if initrd and not kernel:
@@ -65,20 +98,40 @@ def install_runtime(
     folder = _folder(state)
     with locked(folder / "lock"), tempfile.TemporaryDirectory(dir=folder) as temporary:
         work = Path(temporary)
-        if firecracker:
-            _install_part(folder, work, "release", _OWN, {"firecracker": firecracker, "jailer": jailer})
-        elif pin := _pin_to_download(folder, "release", "firecracker"):
+        origins = {part: _OWN for part, given in zip(_PARTS, (firecracker, kernel), strict=True) if given}
+        for name, source in zip(Runtime._fields, (firecracker, jailer, kernel, initrd), strict=True):
+            if source:
+                _copy(source, work / name, name)
+        if not firecracker and (pin := _pin_to_download(folder, "release", "firecracker")):
             fetch(pin["url"], pin["checksum"], work / "archive", progress)
-            programs = {name: _extract(work / "archive", pin[name]) for name in _PROGRAMS}
-            _install_part(folder, work, "release", pin["checksum"], {**programs})
-        if kernel:
-            _install_part(folder, work, "kernel", _OWN, {"kernel": kernel, "initrd": initrd})
-        elif pin := _pin_to_download(folder, "kernel", "kernel"):
+            for name in _PROGRAMS:
+                _copy(_extract(work / "archive", pin[name]), work / name, name)
+            origins["release"] = pin["checksum"]
+        if not kernel and (pin := _pin_to_download(folder, "kernel", "kernel")):
             fetch(pin["url"], pin["checksum"], work / "download", progress)
-            _install_part(
-                folder, work, "kernel", pin["checksum"], {"kernel": work / "download", "initrd": None}
-            )
+            _copy(work / "download", work / "kernel", "kernel")
+            origins["kernel"] = pin["checksum"]
+        if origins:
+            _check_new(folder, *(work if part in origins else folder for part in _PARTS))
+        for part, origin in origins.items():
+            _install_part(folder, work, part, origin)
     return find_runtime(state)
+
+
+def _check_new(folder: Path, release: Path, kernel: Path) -> None:
+    jailer = release / "jailer" if (release / "jailer").is_file() else None
+    try:
+        check(firecracker_versions.read(release / "firecracker", jailer, kernel / "kernel"))
+    except BadRuntime as error:
+        raise BadRuntime(f"{error} Nothing was installed. {remedy(folder)}") from None
+
+
+def remedy(folder: Path) -> str:
+    """How to get other files than those in ``folder``."""
+    return (
+        f"For the pinned Firecracker and guest kernel, remove {folder} and run `jupyter sandbox setup`. "
+        "Or give `setup` other files of your own."
+    )
 
 
 def read_pins() -> dict[str, Any]:
@@ -111,23 +164,19 @@ def _extract(archive: Path, member: str) -> Path:
     return target
 
 
-def _install_part(folder: Path, work: Path, part: str, origin: str, files: dict[str, Path | None]) -> None:
-    """Install the files of one part, and remove those given as None. None is replaced until all are copied.
-
-    They are copied and not linked, because root runs these programs and a link's target could change later.
-    """
-    with ExitStack() as drafts:
-        for name, source in files.items():
-            if source:
-                _copy(source, drafts.enter_context(replacing(folder / name, draft=work / name)), name)
-        (folder / f"{part}.origin").unlink(missing_ok=True)
-    for name, source in files.items():
-        if not source:
+def _install_part(folder: Path, work: Path, part: str, origin: str) -> None:
+    """Move the files of one part out of ``work``, and remove those that it now lacks."""
+    (folder / f"{part}.origin").unlink(missing_ok=True)
+    for name in _PARTS[part]:
+        if (work / name).exists():
+            (work / name).replace(folder / name)
+        else:
             (folder / name).unlink(missing_ok=True)
     (folder / f"{part}.origin").write_text(origin)
 
 
 def _copy(source: Path, target: Path, name: str) -> None:
+    """Not a link, because root runs these programs and a link's target could change later."""
     try:
         shutil.copyfile(source, target)
         status = source.stat()

@@ -27,7 +27,8 @@ _MAX_NOTES = 64
 def validated(launch: Launch, config: CallerConfig) -> Launch:
     """Only the form of each path is checked here. A worker looks at what the paths lead to.
 
-    Of the client's order, only its Python and its home are used. The rest follows from the policy.
+    Of the client's order, only its Python, its home and `memory_is_default` are used. The last can only
+    lower a limit. The rest follows from the policy.
     """
     claim, python, home = launch.claim, launch.order.python, os.path.normpath(launch.order.home)
     try:
@@ -44,7 +45,8 @@ def validated(launch: Launch, config: CallerConfig) -> Launch:
         raise PolicyError(f'{_WHERE}: project_mode = "none" shares no project.')
     if policy.gpus:
         raise PolicyError("The machine's service does not offer GPUs. Remove that setting.")
-    order = Order.of(policy, python, claim.environ | {"HOME": home, "PATH": os.environ["PATH"]})
+    environ = claim.environ | {"HOME": home, "PATH": os.environ["PATH"]}
+    order = Order.of(policy, python, environ, launch.order.memory_is_default)
     as_json = {name: jsonable(each) for name, each in ceilings.items()}
     # Only the administrator can turn on debug logging, because all callers share the service's log.
     fixed = {"ceilings": as_json, "granted": as_json["allow_hosts"], "debug": logs.is_debugging()}

@@ -3,12 +3,16 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
 
 from ..errors import Code, SandboxError
 from ..gates.channels.requests import Request, Stop
-from ..policy import raising, show_size
+from ..policy import raising, remedy, show_size
 from ..protocol.agent import Ping, StopCell
 from ..protocol.base import Done
+from ..protocol.launch import Claim
 from .clocks import INTERRUPT, LOST, Trip
 from .context import Context
 from .lifecycle import Ending, Stopped
@@ -18,6 +22,7 @@ from .starvation import Starvation
 _TICK = 0.05  # Seconds between looks at the clocks while something runs.
 _SAMPLE = 0.5  # Seconds between samples of the CPU and memory.
 _PULSE = 10.0  # Seconds between pings of a microVM.
+_BALLOON_PULSE = 2.0  # The same where the replies steer a balloon.
 
 
 def boot_time() -> float:
@@ -31,6 +36,19 @@ def out_of_memory(recorder: Recorder, limit: int | None) -> Stopped:
     text = f"The sandbox ran out of {what}. {LOST}" + (f" {raising('memory', limit)}" if limit else "")
     recorder.limit("memory", limit, "destroyed", text)
     return Stopped(Ending("memory", Stop("SandboxOutOfMemory", text)))
+
+
+def with_lower_memory(claim: Claim, limit: int | None) -> Claim:
+    """The claim of a microVM that has less than the default ``memory``. All that shows the limit reads it."""
+    default = claim.policy.memory
+    if not limit or not default or default <= limit:
+        return claim
+    claim.remedies.use()
+    note = (
+        f"This microVM has {show_size(limit)} of memory, and not half the machine's, to keep its snapshot "
+        f"small. {remedy('memory', show_size(default >> 30 << 30), purpose='To choose its size')}"
+    )
+    return structs.replace(claim, policy=replace(claim.policy, memory=limit), notes=[*claim.notes, note])
 
 
 class Limits:
@@ -75,11 +93,16 @@ class Limits:
     async def keep_pinging(self) -> None:
         """A runtime that hangs does not exit, and would hold a cell until its time limit, if it has one."""
         sandbox = self._context.sandbox
+        pause = 0.0 if sandbox.balloon else _PULSE  # A balloon must know what was free before the first cell.
         while not self._context.lifecycle.ending:
-            await asyncio.sleep(_PULSE)
+            await asyncio.sleep(pause)
             await self._context.checkpoints.settled()
+            pause = _BALLOON_PULSE if sandbox.balloon else _PULSE
             try:
-                await sandbox.agent.ask(Ping(time.time()), sandbox.patience / 4)
+                pong = await sandbox.agent.ask(Ping(time.time()), sandbox.patience / 4)
+                if sandbox.balloon:
+                    with suppress(OSError):  # The balloon is busy, or the guest has no driver for it.
+                        sandbox.balloon.send(b"%d" % pong.free_mib)
             except SandboxError as error:  # If the guest has ended instead, the warden knows that already.
                 if error.code is Code.TIMEOUT and self._context.checkpoints.is_settled:
                     text = f"{sandbox.prepared.title} has not answered for {sandbox.patience / 4:g} s."

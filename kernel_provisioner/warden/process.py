@@ -34,7 +34,7 @@ from .lifecycle import (
     ShutdownOrdered,
     Stopped,
 )
-from .limits import boot_time, out_of_memory
+from .limits import boot_time, out_of_memory, with_lower_memory
 from .operations import Operations
 from .recorder import Recorder
 from .sandbox import Sandbox
@@ -298,7 +298,7 @@ class _Warden:
         self._feed(Progress.RESUMED)
 
     async def _take_claim(self, bind: launch.Bind) -> None:
-        sandbox, claim = self._sandbox, bind.claim
+        sandbox, claim = self._sandbox, with_lower_memory(bind.claim, self._sandbox.prepared.lower_memory)
         await sandbox.restored.wait()
         try:
             other_backend = bind.isolation not in (None, sandbox.prepared.isolation)

@@ -59,6 +59,7 @@ class Sandbox:
         self.agent = AgentLink()
         self._order, self._state = order, state
         self._disk: list[int] = []
+        self.balloon: socket.socket | None = None
 
     def start(self, checkpoint: str | None = None) -> None:
         """Begin the restore, of the snapshot or of an unpacked checkpoint. That one waits for ``release``."""
@@ -74,6 +75,7 @@ class Sandbox:
         self._ports = {name: ends[name] for name in CHANNELS}
         self.forwarded = ends["forward"]  # The listener that the guest dials for a forwarded port.
         self.has_monitor = "monitor" in ends
+        self.balloon = ends.get("balloon")
         # The exec monitor speaks the gates' protocol too.
         names = {"files": "files gate", "network": "network gate", "monitor": "command trace"}
         self.gates: list[Link[gates.FromGate]] = [
@@ -270,6 +272,8 @@ class Sandbox:
             for fd in (self._died, *self._disk):
                 os.close(fd)
             self._disk = []
+            if self.balloon:
+                self.balloon.close()
         self.agent.close(why)
         self.worker.call(Clear())
 

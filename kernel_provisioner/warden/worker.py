@@ -19,6 +19,7 @@ from .. import records
 from ..backends import choice, obstacles, snapshots
 from ..backends.base import Machine, Port, Shape
 from ..backends.cgroups import Cgroup
+from ..backends.firecracker import lower_default
 from ..errors import SandboxError
 from ..gates import files, network
 from ..gates.channels.kernel import CHANNELS
@@ -95,6 +96,8 @@ def plan(order: Order, state: Path) -> tuple[host.Image, Shape, choice.Choice]:
         image = catalog.load(order.image, dict(order.engine), state)
     preload = image.preload if order.preload is None else order.preload
     shape = Shape(order.cpus, order.memory, preload, dict(order.env), order.programs)
+    if order.memory_is_default:
+        shape = replace(shape, microvm_memory=lower_default(order.memory))
     chosen = choice.choose(order.isolation, state, image, shape, order.gpus, order.unlisted_driver)
     if order.preload is None and not chosen.backend.saves:  # Each start would wait for the imports.
         shape = replace(shape, preload=())
@@ -204,6 +207,7 @@ class LocalWorker:
             python=image.python if image.root else order.python,
             why_unsaved=backend.why_unsaved,
             save_cuts_control=backend.save_cuts_control,
+            lower_memory=backend.lower_memory(shape),
         )
 
     def _restore(self, checkpoint: str | None) -> messages.Restored:
@@ -236,6 +240,8 @@ class LocalWorker:
             self._diagnosed(lambda: self._snapshot.warm(self._backend, *guest, ends["agent"]))
         if machine.monitor:
             ends["monitor"] = machine.monitor
+        if machine.balloon:
+            ends["balloon"] = machine.balloon
         return messages.Restored([*ends, "died"], [*(each.detach() for each in ends.values()), died])
 
     def _diagnosed(self, step: Callable[[], T]) -> T:

@@ -18,7 +18,7 @@ def test_there_is_no_network_card(kernel):
     kinds = kernel.value(
         "import glob; {open(p).read().strip() for p in glob.glob('/sys/bus/virtio/devices/*/device')}"
     )
-    assert kinds == {"0x0002", "0x0013"}  # Disks and vsock.
+    assert kinds == {"0x0002", "0x0005", "0x0013"}  # Disks, the balloon and vsock.
 
 
 def test_linux_reads_from_the_layers_what_the_host_has(kernel):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kernel_provisioner.backends.firecracker import Firecracker, known_obstacle, run_trial
+from kernel_provisioner.backends.firecracker import Firecracker, has_balloon, known_obstacle, run_trial
 from kernel_provisioner.system import linux
 from tests.kernels import PATIENCE, eventually
 from tests.leftovers import Footprint, alive
@@ -47,7 +47,7 @@ def test_the_trial_boots_and_restores(sandbox_home, tmp_path):
     shutil.copytree(sandbox_home / "runtimes/firecracker", tmp_path / "runtimes/firecracker")
     assert known_obstacle(tmp_path) == (False, None)
     assert run_trial(tmp_path, patience=PATIENCE) is None
-    assert known_obstacle(tmp_path) == (True, None)
+    assert known_obstacle(tmp_path) == (True, None) and has_balloon(tmp_path)
 
 
 def test_clones_share_one_memory_file_and_nothing_that_they_write(clones):
@@ -82,6 +82,18 @@ def test_one_cgroup_holds_the_vmm_and_the_gates(clones, sandbox_home):
         folder = Path("/sys/fs/cgroup" + place[3:].strip())
         limits = [(folder / name).read_text().split()[0] for name in ("memory.max", "cpu.max", "pids.max")]
         assert limits[:2] == [str(512 << 20), "100000"] and limits[2] != "max"
+
+
+def test_memory_that_a_cell_frees_goes_back_to_the_host_and_is_still_the_guests(clones):
+    kernel, vmm = clones[0], vmm_of(clones[0])
+    free = "os.sysconf('SC_AVPHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') >> 20"
+    before = kernel.value(f"import os; kept = bytes(range(256)) * 4096; {free}")
+    kernel.value("block = b'x' * (80 << 20)")
+    held = int(status_of(vmm.pid)["RssAnon"][0])
+    kernel.value("del block")
+    eventually(lambda: int(status_of(vmm.pid)["RssAnon"][0]) < held - (40 << 10))
+    eventually(lambda: kernel.value(free) > before - 24)
+    assert kernel.value("(b'y' * (8 << 20)).count(b'y') >> 20, kept == bytes(range(256)) * 4096") == (8, True)
 
 
 def test_a_vmm_that_hangs_loses_the_sandbox_and_leaves_nothing(clones, sandbox_home):
@@ -134,8 +146,9 @@ def test_an_ordinary_user_restores_inside_namespaces_of_ours(sandbox_home):
         try:
             assert ours.receive(PATIENCE) == {"event": "done"}
             family = user.children(recursive=True)
-            assert family[-1].name() == "firecracker" and family[-1].uids().real != 0
-            assert_jailed(family[-1].pid, {"state", "memory"})
+            (vmm,) = [each for each in family if each.name() == "firecracker"]
+            assert vmm.uids().real != 0
+            assert_jailed(vmm.pid, {"state", "memory"})
         finally:
             user.kill()
             user.wait()

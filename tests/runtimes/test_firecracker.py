@@ -4,15 +4,24 @@ import hashlib
 import io
 import os
 import re
+import subprocess
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
 from kernel_provisioner.errors import SandboxError
 from kernel_provisioner.runtimes import firecracker as microvm_runtime
-from kernel_provisioner.runtimes.firecracker import find_runtime, install_runtime, read_pins
+from kernel_provisioner.runtimes.firecracker import find_runtime, install_runtime, read_pins, versions_of
+from kernel_provisioner.runtimes.firecracker_versions import Versions, advisories
 
 MACHINE = os.uname().machine
+PINNED = re.search(r"/v([\d.]+)/", read_pins()[MACHINE]["release"]["url"])[1]
+
+
+def program(name, version):
+    """The start of a script that tells its version as the makers' programs do, up to an open comment."""
+    return f'#!/bin/sh\n[ "$1" = --version ] && echo "{name.title()} v{version}"\n#'
 
 
 @pytest.fixture
@@ -29,10 +38,8 @@ def publish(site, monkeypatch):
     def publish(version):
         with tarfile.open(site.folder / "release", "w:gz") as tar:
             for name in ("firecracker", "jailer"):
-                member, content = (
-                    tarfile.TarInfo(pins[MACHINE]["release"][name]),
-                    f"{name} {version}".encode(),
-                )
+                member = tarfile.TarInfo(pins[MACHINE]["release"][name])
+                content = f"{program(name, PINNED)}{name} {version}".encode()
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
         (site.folder / "kernel").write_text(f"kernel {version}")
@@ -44,14 +51,14 @@ def publish(site, monkeypatch):
 
 
 def texts(runtime):
-    return [path and path.read_text() for path in runtime]
+    return [path and path.read_text().rpartition("#")[2] for path in runtime]
 
 
 @pytest.fixture
 def own(tmp_path):
     files = {name: tmp_path / f"my-{name}" for name in ("firecracker", "jailer", "kernel", "initrd")}
     for name, path in files.items():
-        path.write_text(f"my {name}")
+        path.write_text(f"{program(name, PINNED)}my {name}")
     return files
 
 
@@ -110,3 +117,75 @@ def test_files_that_belong_together_must_come_together(state, own, tmp_path):
             install_runtime(state, **{name: own[name]})
     with pytest.raises(SandboxError, match=r"Cannot take .*missing as the firecracker"):
         install_runtime(state, firecracker=tmp_path / "missing")
+
+
+def write(files, firecracker, jailer=None, kernel="6.1.0"):
+    files["firecracker"].write_text(program("firecracker", firecracker))
+    files["jailer"].write_text(program("jailer", jailer or firecracker))
+    files["kernel"].write_text(f"\0Linux version %s\0Linux version {kernel} (builder@host)")
+
+
+@pytest.mark.parametrize(
+    ("versions", "cause"),
+    [
+        (["1.9.1"], "too old"),
+        (["1.14.0"], "corrupts the saved memory"),
+        (["1.14.1"], "corrupts the saved memory"),
+        (["1.16.0"], "cut a guest off"),
+        (["1.16.1"], "cut a guest off"),
+        (["1.13.2", None, "6.18.56"], "1.14 mends"),
+        (["1.15.1", "1.14.4"], "jailer is of release 1.14.4"),
+        (["1.15.1", None, "5.10.240"], "must be 5.17"),
+        (["not a version"], "another program"),
+    ],
+)
+def test_bad_files_are_not_installed_and_are_refused_if_they_were(state, own, versions, cause, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)  # Only root uses the jailer.
+    good = install_runtime(state, **own)
+    identity = good.identity()
+    write(own, *versions)
+    with pytest.raises(SandboxError, match=f"{cause}.*Nothing was installed.*jupyter sandbox setup"):
+        install_runtime(state, **own)
+    assert find_runtime(state).identity() == identity
+
+    write(good._asdict(), *versions)  # As a release that checked nothing would have left them.
+    for use in (find_runtime, install_runtime):
+        with pytest.raises(SandboxError, match=f"{cause}.*remove {good.kernel.parent} and run"):
+            use(state)
+    write(own, PINNED)
+    assert install_runtime(state, **own) == good
+
+
+def test_a_new_kernel_is_judged_with_the_firecracker_that_stays(state, own, monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine="x86_64"))
+    write(own, "1.12.1")
+    install_runtime(state, **own)
+    write(own, "1.12.1", kernel="6.17.1")
+    with pytest.raises(SandboxError, match=r"1\.12\.1 corrupts the data.*this one is 6\.17"):
+        install_runtime(state, kernel=own["kernel"])
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine="aarch64"))
+    with pytest.raises(SandboxError, match="arm64"):
+        find_runtime(state)
+
+
+def test_a_file_that_cannot_run_is_refused(state, own):
+    own["firecracker"].write_bytes(b"\x7fELF for another machine")
+    with pytest.raises(SandboxError, match="does not run on this machine"):
+        install_runtime(state, **own)
+
+
+@pytest.mark.parametrize("version", ["1.14.2", "1.15.1", "1.17.0-dev", "2.0.0"])
+def test_good_versions_pass_and_are_asked_once(state, own, version, monkeypatch):
+    write(own, version, kernel="6.18.56")
+    install_runtime(state, **own)
+    monkeypatch.delattr(subprocess, "run")
+    assert versions_of(find_runtime(state)).reports_free_pages
+
+
+def test_the_pinned_files_have_no_known_fault_and_report_free_pages(state, own):
+    for parts in read_pins().values():
+        assert f"/v{PINNED}/" in parts["release"]["url"]
+        write(own, PINNED, kernel=parts["kernel"]["url"].rpartition("-")[2])
+        versions = versions_of(install_runtime(state, **own))
+        assert versions.kernel and versions.reports_free_pages and not advisories(versions)
+    assert advisories(Versions((1, 13, 1), (1, 13, 1), None)) == ["CVE-2026-5747", "CVE-2026-1386"]

@@ -7,13 +7,21 @@ and restore, which show whether microVMs work on this machine.
 
 Invariants:
 
-- A microVM has read-only layers, a scratch disk and vsock. It has no network device.
+- A microVM has read-only layers, a scratch disk, a balloon and vsock. It has no network device.
 - The host never reads a scratch disk as a file system, since the guest has written it.
 - Nothing in a jail can write to a snapshot or a layer: clones share their pages.
 - A VMM dies with the process that started it.
 """
 
-from .backend import Firecracker
-from .trial import known_obstacle, kvm_obstacle, run_trial
+from .backend import Firecracker, lower_default
+from .trial import has_balloon, known_obstacle, kvm_obstacle, refusal, run_trial
 
-__all__ = ["Firecracker", "known_obstacle", "kvm_obstacle", "run_trial"]
+__all__ = [
+    "Firecracker",
+    "has_balloon",
+    "known_obstacle",
+    "kvm_obstacle",
+    "lower_default",
+    "refusal",
+    "run_trial",
+]

@@ -2,13 +2,14 @@
 
 import json
 import socket
+import struct
 from typing import Any
 
 import h11
 
 from ...errors import SandboxError
 
-_MAX_REPLY = 1 << 16  # Replies are empty, or one line that names a fault.
+_MAX_REPLY = 1 << 16  # Replies are empty, a few figures, or one line that names a fault.
 
 
 class Refused(SandboxError):
@@ -23,9 +24,17 @@ class Api:
     def close(self) -> None:
         self._socket.close()
 
-    def call(self, method: str, path: str, body: dict[str, Any], timeout: float) -> None:
+    def fileno(self) -> int:
+        """Between requests it becomes readable only when Firecracker has ended."""
+        return self._socket.fileno()
+
+    def server_pid(self) -> int:
+        credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+        return int(struct.unpack("3i", credentials)[0])
+
+    def call(self, method: str, path: str, body: dict[str, Any] | None, timeout: float) -> bytes:
         """Make a request. Raises SandboxError unless Firecracker carries it out."""
-        data = json.dumps(body).encode()
+        data = b"" if body is None else json.dumps(body).encode()
         headers = [("Host", "vmm"), ("Content-Type", "application/json"), ("Content-Length", str(len(data)))]
         events = h11.Request(method=method, target=path, headers=headers), h11.Data(data), h11.EndOfMessage()
         try:
@@ -39,6 +48,7 @@ class Api:
             raise SandboxError(f"Firecracker failed during {method} {path}: {error}.") from None
         if status >= 300:
             raise Refused(f"Firecracker refused {method} {path}: {reply.decode(errors='replace')!r}.")
+        return reply
 
     def _read_reply(self) -> tuple[int, bytes]:
         status, reply, received = 0, b"", 0

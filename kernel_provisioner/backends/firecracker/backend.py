@@ -21,7 +21,7 @@ from .checkpoints import Saver
 from .jail import Jail
 from .vmm import SAVED, SCRATCH, Vmm, boot_files
 
-_FORMAT = 1
+_FORMAT = 2
 _AGENT_SOCKET = "host_1000"  # Behind the port that guest/microvm dials for its control stream.
 _KERNEL_USER = 1000
 _MAX_CPUS = 32  # Firecracker's.
@@ -33,6 +33,15 @@ _SETTLE = 0.2  # Seconds. A packet that is on its way at the pause can stall vso
 _HOST_MIB = 64
 _PAGE_TABLE_SHARE = 128
 _MIN_GUEST_MIB = 176
+
+# Linux describes each page of its memory in 64 bytes, used or not, and a snapshot and each checkpoint hold
+# those descriptions. So half of a large machine would cost gigabytes.
+_MOST_BY_DEFAULT = 16 << 30
+
+
+def lower_default(default: int | None) -> int | None:
+    """What a microVM has in place of a ``memory`` limit that nobody chose, if that is less."""
+    return _MOST_BY_DEFAULT if default and default > _MOST_BY_DEFAULT else None
 
 
 def guest_memory(limit: int | None) -> int:
@@ -59,13 +68,16 @@ class Firecracker(Backend):
     def identity(self, image: Image, shape: Shape) -> object:
         return [_FORMAT, self._runtime.identity(), disk.identity(shape.programs), os.uname().version]
 
+    def lower_memory(self, shape: Shape) -> int | None:
+        return shape.microvm_memory
+
     def sources(self, shape: Shape) -> list[str]:
         return disk.sources(shape.programs)
 
     def build(
         self, image: Image, shape: Shape, snapshot: Path, warm: Callable[[socket.socket], None]
     ) -> None:
-        memory = guest_memory(shape.memory)
+        memory = guest_memory(shape.microvm_memory or shape.memory)
         disk.build_layers(disk.plan(image, shape.programs), self._state, snapshot, self._progress)
         layers = disk.held_by(snapshot)
         saved = {name: snapshot / name for name in SAVED}
@@ -134,6 +146,9 @@ class _Microvm(Machine):
         self._state = state
         self._has_scratch = has_scratch
         self.pid = vmm.pid
+        self._figures: socket.socket | None = None
+        if vmm.needs_steering():
+            self.balloon, self._figures = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def files(self) -> AttachFiles:
         owner = _KERNEL_USER, _KERNEL_USER
@@ -141,6 +156,8 @@ class _Microvm(Machine):
 
     def connect(self) -> socket.socket:
         self._vmm.load()
+        if self._figures:
+            self._vmm.steer_balloon(self._figures)
         return self._vmm.accept(self._agent)
 
     def attach_scratch(

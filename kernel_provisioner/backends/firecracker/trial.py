@@ -10,6 +10,7 @@ from ...errors import SandboxError
 from ...images import disk
 from ...runtimes import page_size
 from ...runtimes.firecracker import Runtime, find_runtime
+from ...runtimes.firecracker_versions import BadRuntime
 from ...storage.scratch_disk import find_mke2fs
 from ...system.atomic import write_file
 from ...system.locks import locked
@@ -19,10 +20,11 @@ from .vmm import SAVED, Vmm, boot_files
 
 _PATIENCE = 45.0  # Seconds. Hardware takes less than one; a loaded, emulated machine can take thirty.
 
-_FORMAT = 2
+_FORMAT = 3
 _KVM = "/dev/kvm"
 _MEMORY_MIB = 192
 _ALIVE = "the trial is running"
+_BALLOON = "with a balloon"
 # It speaks through Linux's log, which needs no interrupt: before Firecracker 1.16 a snapshot can lose one.
 _SCRIPT = f"""
 mount -n -t proc proc /proc
@@ -31,7 +33,12 @@ while read -r line; do known="$known ${{line##*[[:space:]]}} "; done < /proc/fil
 for wanted in cgroup2 ext4 fuse overlay; do
   case $known in *" $wanted "*) ;; *) echo "The guest kernel has no $wanted."; exit ;; esac
 done
-while echo "<2>{_ALIVE}" > /dev/kmsg; do sleep 0.1; done
+mount -n -t sysfs sys /.sandbox/boot
+balloon=
+for device in /.sandbox/boot/bus/virtio/drivers/virtio_balloon/virtio*; do
+  if [ -e "$device" ]; then balloon="{_BALLOON}"; fi
+done
+while echo "<2>$balloon {_ALIVE}" > /dev/kmsg; do sleep 0.1; done
 """
 
 
@@ -58,11 +65,27 @@ def run_trial(state: Path, again: bool = False, patience: float = _PATIENCE) -> 
     with locked(_verdict_file(state).with_suffix(".lock")):
         known, obstacle = known_obstacle(state)
         if again or not known:
-            obstacle = _boot(runtime, state, patience)
-            verdict = {"of": _subject(runtime), "boot": _boot_id(), "obstacle": obstacle}
+            obstacle, balloon = _boot(runtime, state, patience)
+            verdict = {"of": _subject(runtime), "boot": _boot_id(), "obstacle": obstacle, "balloon": balloon}
             file = _verdict_file(state)
             write_file(file, json.dumps(verdict).encode(), draft=file.with_suffix(".draft"))
     return obstacle
+
+
+def has_balloon(state: Path) -> bool:
+    """After a trial that passed: whether its guest could give memory back."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return bool(json.loads(_verdict_file(state).read_text())["balloon"])
+    return False
+
+
+def refusal(state: Path) -> str | None:
+    """Why the installed runtime is refused, if nothing else is known to stand in a microVM's way."""
+    try:
+        _check_supplies(state)
+    except SandboxError as error:
+        return str(error) if isinstance(error, BadRuntime) else None
+    return None
 
 
 def kvm_obstacle() -> str | None:
@@ -99,7 +122,8 @@ def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def _boot(runtime: Runtime, state: Path, patience: float) -> str | None:
+def _boot(runtime: Runtime, state: Path, patience: float) -> tuple[str | None, bool]:
+    """The obstacle, and whether the guest has a driver for the balloon."""
     with tempfile.TemporaryDirectory(dir=_verdict_file(state).parent, prefix="trial-") as temporary:
         folder = Path(temporary)
         disk.build_layers([disk.trial_tree(_SCRIPT)], folder, folder)
@@ -119,6 +143,6 @@ def _boot(runtime: Runtime, state: Path, patience: float) -> str | None:
             with vmm.ending():
                 vmm.load()
                 vmm.await_words(_ALIVE.encode())
+                return None, vmm.has_said(_BALLOON.encode())
         except SandboxError as error:
-            return f"A trial microVM did not {step} (`jupyter sandbox doctor` tries again). {error}"
-    return None
+            return f"A trial microVM did not {step} (`jupyter sandbox doctor` tries again). {error}", False

@@ -14,9 +14,10 @@ from typing import Any
 from ...errors import SandboxError
 from ...images.disk import INIT
 from ...ipc import sockets
-from ...runtimes.firecracker import Runtime
+from ...runtimes.firecracker import Runtime, versions_of
 from ...system import linux
 from .api import Api, Refused
+from .balloon import SETTINGS, Balloon
 from .jail import API, PORTS, Jail, jailed_user, keep
 
 SCRATCH = "scratch"  # The drive.
@@ -46,6 +47,7 @@ class Vmm:
     def __init__(self, jail: Jail, patience: float, enter: Callable[[], None] = lambda: None) -> None:
         self._jail = jail
         self._patience = patience
+        self._enter = enter
         self._api: Api | None = None
         self._said = b""
         for path in (jail.ports / EMPTY, *jail.writable.values()):
@@ -97,6 +99,9 @@ class Vmm:
             drive = {"drive_id": name, "path_on_host": path, "is_read_only": name != SCRATCH}
             self.call("PUT", f"/drives/{name}", is_root_device=False, **drive)
         self.call("PUT", "/vsock", guest_cid=3, uds_path=f"{PORTS}/host")
+        # With no size of its own, the balloon only ever takes memory that the guest has freed.
+        how = SETTINGS if self.needs_steering() else {"free_page_reporting": True}
+        self.call("PUT", "/balloon", amount_mib=0, deflate_on_oom=True, **how)
         self.call("PUT", "/actions", action_type="InstanceStart")
 
     def save(self) -> None:
@@ -155,6 +160,20 @@ class Vmm:
             os.chown(self._jail.ports, 0, 0)
             self._jail.ports.chmod(0o711)
 
+    def needs_steering(self) -> bool:
+        """Whether the balloon takes nothing unless ``steer_balloon`` is called."""
+        return not versions_of(self._jail.runtime).reports_free_pages
+
+    def steer_balloon(self, figures: socket.socket) -> None:
+        """Call after ``load``. It hands ``figures`` to a child process, which ends when the VMM does."""
+
+        def main() -> None:
+            self._enter()
+            Balloon(api, Path(f"/proc/{api.server_pid()}"), figures).run()
+
+        with figures, closing(self._another_api()) as api:
+            linux.fork("sandbox-balloon", main, [api.fileno(), figures.fileno()])
+
     def accept(self, listener: socket.socket) -> socket.socket:
         """Wait for the guest to dial, and close the listener: nothing else in the guest can follow."""
         deadline = time.monotonic() + self._patience
@@ -166,8 +185,11 @@ class Vmm:
     def await_words(self, words: bytes) -> None:
         """Wait until the guest has printed ``words`` on its console."""
         deadline = time.monotonic() + self._patience
-        while words not in self._read_log():
+        while not self.has_said(words):
             self._wait([], deadline, 0.02)
+
+    def has_said(self, words: bytes) -> bool:
+        return words in self._read_log()
 
     def lend(self, file: Path, name: str) -> str:
         """Let the running VMM write to ``file``. Returns its path in the jail."""

@@ -17,7 +17,7 @@ from kernel_provisioner.system.locks import locked
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-sandbox-tests", "microvm-1")
 TOOLS = CACHE / "tools"
 HOST_KERNEL = CACHE / "host-kernel"  # For the emulated machine: Debian's general one, which has 9P.
-GUEST_KERNEL = CACHE / "guest-kernel"  # For microVMs: Debian's cloud one, which boots sooner.
+GUEST_KERNEL = CACHE / "guest-kernel-2"  # For microVMs: Debian's cloud one, which boots sooner.
 FIRECRACKER = CACHE / "firecracker"
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
@@ -33,7 +33,7 @@ _PROGRAMS = {
 }
 
 _HOST_MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 squashfs fuse kvm_amd veth"
-_GUEST_MODULES = "virtio_mmio virtio_blk vmw_vsock_virtio_transport squashfs overlay tun"
+_GUEST_MODULES = "virtio_mmio virtio_blk virtio_balloon vmw_vsock_virtio_transport squashfs overlay tun"
 
 # Does what any distribution's initrd does: load the drivers, mount the root, and run its init.
 _GUEST_INIT = """
