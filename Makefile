@@ -99,6 +99,12 @@ test-microvm: install
 	$(BIN)/python -m tests.microvm.harness $(IN_MICROVM) tests/contract $(addprefix --ignore=,$(SAVING)) \
 		+ $(IN_MICROVM) $(SAVING) tests/microvm
 
+.PHONY: test-arm64
+test-arm64: install
+	.ci/install-packages microvm
+	$(BIN)/python -m tests.arm64 --16k tests/arm64/run.sh tests/arm64/on_large_pages.py
+	$(BIN)/python -m tests.arm64 tests/arm64/run.sh $(or $(ONLY),-p tests.arm64.selection --ignore=tests/browser)
+
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
 		--requirements requirements-browser.txt

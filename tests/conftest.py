@@ -16,6 +16,7 @@ from tests.kernels import ISOLATION, ROOT, Kernel, manager_for
 
 # Where `make test` has `jupyter sandbox setup` put the runtimes.
 RUNTIMES = Path(os.environ.get("SANDBOX_TEST_STATE", ROOT / "build/state"))
+EMULATED = ISOLATION == "microvm" or "SANDBOX_TEST_EMULATED" in os.environ
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +31,7 @@ def sandbox_home():
     (home / ".jupyter").mkdir(parents=True)
     # An emulated machine needs minutes for each snapshot, and has no time to spare for a pool or a save.
     slow = 'cpus = 1\nmemory = "512MiB"\npool_size = 0\npreload = "off"\ncheckpoints = "manual"\n'
-    emulated = slow * (ISOLATION == "microvm")
+    emulated = slow * EMULATED
     (home / ".jupyter/sandbox.toml").write_text(f'isolation = "{ISOLATION}"\n{emulated}')
     state.mkdir(mode=0o700)
     if (RUNTIMES / "runtimes").is_dir():
@@ -79,7 +80,7 @@ def start(sandbox_home, project):
 
 
 # A start takes long under emulation, so there all modules share one.
-@pytest.fixture(scope="session" if ISOLATION == "microvm" else "module")
+@pytest.fixture(scope="session" if EMULATED else "module")
 def kernel(sandbox_home, tmp_path_factory):
     """One kernel with default settings for all of a module's tests. Its folder is ``kernel.project``."""
     kernel = Kernel(manager_for({}), tmp_path_factory.mktemp("project"))

@@ -166,10 +166,6 @@ def install_runsc(
                 say(f"Replacing runsc: {error}.")
         if source == "auto" and driver:
             runsc = _for_driver(state, driver, current, fetched)
-            if runsc and (
-                missed := [failures[name] for name in ("release", "distribution") if name in failures]
-            ):
-                say("\n".join([f"While looking for a gVisor for NVIDIA's driver {driver}:", *missed]))
         else:
             runsc = current or next(fetched(SOURCES if source == "auto" else (source,)), None)
         if runsc and runsc != current:
@@ -177,6 +173,9 @@ def install_runsc(
             with replacing(link, draft=runtimes / ".runsc-link") as draft:
                 draft.symlink_to(os.path.relpath(runsc.resolve(), runtimes.resolve()) if is_ours else runsc)
         if runsc:
+            for name, failure in failures.items():
+                if name != "path" or shutil.which("runsc"):
+                    say(f"Passed over the source {failure.strip()}.")
             return link.resolve()
     raise SandboxError(
         "\n".join(["Cannot get gVisor's runsc.", *failures.values()])

@@ -83,7 +83,9 @@ def test_a_current_runsc_needs_its_folder(tmp_path, version, flags, needs):
 
 def test_one_without_its_folder_gives_way_to_the_release(state, path_folder, release):
     program(path_folder / "runsc", PINNED, alone=True)
-    assert install_runsc(state).is_relative_to(state)
+    said = []
+    assert install_runsc(state, say=said.append).is_relative_to(state)
+    assert any("needs the gvisor-bin folder" in line for line in said)
 
 
 def test_old_means_over_a_year():
@@ -244,4 +246,4 @@ def test_a_download_that_fails_is_told_and_leaves_a_runsc_for_other_kernels(stat
     release.write_bytes(b"replaced")
     said = []
     assert runsc_release(install_runsc(state, say=said.append, driver=NEW_DRIVER)) == date(2025, 6, 1)
-    assert NEW_DRIVER in said[-1] and "release: " in said[-1]
+    assert said[-1].startswith("Passed over the source release: ")
