@@ -27,7 +27,7 @@ cull:
 singleuser:
   image:
     name: registry.example.org/jupyter-sandbox # Name your build of the Dockerfile, here and for the sidecar.
-    tag: "0.1.0"
+    tag: "0.2.0"
   uid: 1000
   fsGid: 100
   cmd:
@@ -60,7 +60,7 @@ singleuser:
 
   initContainers:
     - name: sandbox
-      image: registry.example.org/jupyter-sandbox:0.1.0
+      image: registry.example.org/jupyter-sandbox:0.2.0
       restartPolicy: Always # A sidecar: it starts before the user's container, and stops after it.
       # Kubernetes makes each emptyDir writable by everyone.
       command:

@@ -8,7 +8,7 @@ your machine, put runsc on PATH, and run this from the root of the checkout:
 
     /tmp/jupyter-sandbox-release/env/bin/python tests/release/make_fixtures.py
 
-``fixtures/0.1.0`` was made by commit 5e776d6.
+``fixtures/0.1.0`` was made by commit 5e776d6, before there was a ``kept.json``.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ from pathlib import Path
 import nbformat
 import papermill
 import psutil
-from surface import FIXTURES, MADE_IN, THROWAWAY_SEED, as_options, listing, policies, sandbox
+from surface import DRAFTS, FIXTURES, MADE_IN, THROWAWAY_SEED, as_options, listing, policies, sandbox
 
 from kernel_provisioner import Sandbox
 
@@ -71,6 +71,20 @@ def ended_in_order():
     return box.id
 
 
+def kept():
+    """Leaves staged changes, a store of ``persist``, a marked notebook and the ranges of a large file."""
+    (drafts := ROOT / "drafts").mkdir()
+    for name, text in DRAFTS.items():
+        (drafts / name).write_text(text)
+    with Sandbox(drafts, persist=["home"], undo_max_size="100KiB") as ranges:  # No room for a whole copy.
+        ranges.run("f = open('large.txt', 'r+'); f.seek(20_000); f.write('edited'); f.close()")
+        ranges.shell("echo kept > ~/kept.txt; echo {} > marked.ipynb")
+    with Sandbox(drafts, project_mode="staged") as staged:
+        staged.shell("echo staged >> edited.txt; rm deleted.txt; mkdir new; echo added > new/added.txt")
+    folders = ("drafts", f"state/undo/{ranges.id}", "state/staged", "state/persist", "state/notebooks")
+    return {"ranges": ranges.id, "staged": staged.id, "folders": {n: described(ROOT / n) for n in folders}}
+
+
 def crashed():
     """Kills a client with its supervisor and warden, just after a record that no seal covers yet."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -102,7 +116,7 @@ def stamped():
 def described(folder):
     """Git keeps no inode, time or exact mode, and an undo store goes by all three."""
     found = {}
-    for path in sorted(folder.rglob("*")):
+    for path in [folder, *sorted(folder.rglob("*"))]:
         status = path.lstat()
         text = os.readlink(path) if path.is_symlink() else path.read_text() if path.is_file() else None
         times = {"mtime": status.st_mtime_ns, "ctime": status.st_ctime_ns}
@@ -127,6 +141,7 @@ def main():
     os.chdir(PROJECT)
     ids = {"ended": ended_in_order()}
     os.chdir(ROOT / "analysis")
+    save("kept.json", kept())
     ids |= {"stamped": stamped(), "crashed": crashed()}
 
     shutil.copytree(STATE / "logs", OUT / "logs")

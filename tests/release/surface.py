@@ -12,6 +12,9 @@ MADE_IN = "/tmp/jupyter-sandbox-release"
 # The fixtures' logs are signed with this throwaway key. It is no secret and protects nothing.
 THROWAWAY_SEED = bytes(range(32))
 
+# The project of ``kept.json``, before any kernel changed it. Undo keeps only ranges of a file over 64 KiB.
+DRAFTS = {"edited.txt": "first\n", "deleted.txt": "second\n", "large.txt": "." * (65 << 10)}
+
 # The documented keys of a kernel's status and of a change to the project.
 STATUS = (
     "id isolation profile project notebook boot gpus weaker state memory cpu processes disk memory_limit "

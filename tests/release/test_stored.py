@@ -6,12 +6,15 @@ import os
 import shutil
 import stat
 import sys
+from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from kernel_provisioner.notebook_marks import Marks
 from tests.kernels import PATIENCE
 from tests.release.surface import (
+    DRAFTS,
     FIXTURES,
     MADE_IN,
     THROWAWAY_SEED,
@@ -61,24 +64,11 @@ class Stored:
         return parsed((self.folder / f"logs/{kernel_id}.jsonl").read_text())
 
     def _unpack_undo_store(self, store):
-        """A copy has another path, other inodes and other ctimes, so the journal gets those and no more."""
         store.mkdir(0o700)
         unpack(self.read("undo/originals.json"), store / "originals")
         unpack(files := self.read("undo/project.json"), self.project)
-        now = {each["inode"]: (each["ctime"], (self.project / name).lstat()) for name, each in files.items()}
-        records = parsed(
-            (self.folder / "undo/journal").read_text().replace(f"{MADE_IN}/project", str(self.project))
-        )
-        for state in [field for record in records[1:] for field in record if isinstance(field, list)]:
-            inode, ctime = state[2], state[6]
-            if inode not in now:
-                state[2] += 1 << 62  # No file of the copy can have this number.
-                continue
-            last_ctime, status = now[inode]
-            state[2], state[6] = status.st_ino, status.st_ctime_ns if ctime == last_ctime else ctime
-        (store / "journal").write_text(
-            "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records)
-        )
+        journal = (self.folder / "undo/journal").read_text().replace(f"{MADE_IN}/project", str(self.project))
+        (store / "journal").write_text(moved(journal, files, self.project))
 
     def contents(self):
         return {
@@ -90,14 +80,33 @@ class Stored:
         }
 
 
+def moved(journal, files, project):
+    """A copy has other inodes and other ctimes, so its journal gets those and no more."""
+    now = {each["inode"]: (each["ctime"], (project / name).lstat()) for name, each in files.items()}
+
+    def number(inode):
+        return now[inode][1].st_ino if inode in now else inode + (1 << 62)  # No file can have the latter.
+
+    records = parsed(journal)
+    for record in records[1:]:
+        if at := {"folder": 1, "range": 2, "left": 2, "resume": 2}.get(record[0]):
+            record[at] = number(record[at])
+            continue
+        for state in [field for field in record if isinstance(field, list)]:
+            if state[2] in now and state[6] == now[state[2]][0]:
+                state[6] = now[state[2]][1].st_ctime_ns
+            state[2] = number(state[2])
+    return "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records)
+
+
 def unpack(files, folder):
-    folder.mkdir(0o700)
+    folder.mkdir(0o700, parents=True)
     for name, each in files.items():
         path = folder / name
         if stat.S_ISLNK(each["mode"]):
             path.symlink_to(each["text"])
         else:
-            path.mkdir() if stat.S_ISDIR(each["mode"]) else path.write_text(each["text"])
+            path.mkdir(exist_ok=True) if stat.S_ISDIR(each["mode"]) else path.write_text(each["text"])
             path.chmod(stat.S_IMODE(each["mode"]))
         os.utime(path, ns=(each["mtime"], each["mtime"]), follow_symlinks=False)
 
@@ -192,6 +201,31 @@ def test_an_undo_store_gives_the_diff_and_puts_every_file_back(stored):
 def test_an_undo_that_the_release_recorded_is_redone(stored):
     sandbox("undo", stored.ended, "--redo")
     assert stored.contents() == AFTER | {"edited.txt": (0o644, "edited again\n")}
+
+
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*/kept.json")), ids=lambda file: file.parent.name)
+def test_staged_changes_ranges_stores_and_marks_are_still_there(sandbox_home, file, tmp_path, monkeypatch):
+    stored = Stored(file.parent, tmp_path)
+    monkeypatch.setenv("JUPYTER_SANDBOX_HOME", str(stored.state))
+    kept = json.loads(file.read_text().replace(f"{MADE_IN}/drafts", str(drafts := tmp_path / "drafts")))
+    for name, files in kept["folders"].items():
+        unpack(files, tmp_path / name)
+    journal = stored.state / "undo" / kept["ranges"] / "journal"
+    assert '["range",' in journal.read_text()
+    journal.write_text(moved(journal.read_text(), kept["folders"]["drafts"], drafts))
+
+    (store,) = listing("persist", "list")
+    assert (store["project"], list(store["sizes"])) == (str(drafts), ["home"])
+    assert Path(store["path"], "home/kept.txt").read_text() == "kept\n"
+    assert Marks(stored.state).written(f"{MADE_IN}/drafts/marked.ipynb")  # A mark is named for its path.
+
+    sandbox("apply", kept["staged"])
+    sandbox("undo", kept["ranges"])
+    assert {str(each.relative_to(drafts)): each.read_text() for each in drafts.rglob("*.*")} == {
+        "edited.txt": "first\nstaged\n",
+        "new/added.txt": "added\n",
+        "large.txt": DRAFTS["large.txt"],
+    }
 
 
 def test_gc_drops_an_expired_log_with_its_undo_store(stored):
