@@ -41,6 +41,11 @@ _ATTEMPTS = 3  # Builds to try while the environment keeps changing under them.
 _WARM_FACTOR = 5  # Importing heavy packages takes several times a backend's patience.
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _UNUSED = 14 * 24 * 3600  # Seconds after which `gc` drops a snapshot that nothing has restored.
+_CHANGING = "The Python environment keeps changing. Try again once the install has ended."
+
+
+class ImageChanged(SandboxError):
+    """The environment is no longer as the image describes it. A caller may load the image again."""
 
 
 class _Manifest(msgspec.Struct):
@@ -122,12 +127,14 @@ def ensure(backend: Backend, image: Image, shape: Shape, state: Path) -> Snapsho
         for _ in range(_ATTEMPTS):
             if found := _find(home):
                 return found
+            if Watched(image.stamps, image.checksums).first_change():  # Any build of it would be stale.
+                raise ImageChanged(_CHANGING)
             _drop_builds(home, keep_fresh=True)
             _log.debug("Building a snapshot in %s.", home)
             seen = _build(backend, image, shape, home / f"{time.time_ns():x}", seen)
         if found := _find(home):
             return found
-    raise SandboxError("The Python environment keeps changing. Start the kernel once the install has ended.")
+    raise SandboxError(_CHANGING)
 
 
 def collect(state: Path) -> list[Path]:

@@ -43,6 +43,7 @@ from .tools import Tools
 
 T = TypeVar("T")
 
+_PLANS = 3  # Times that the image is loaded for one sandbox, while an install changes the environment.
 _BACKGROUND = 5  # Niceness.
 _REAP = 5.0  # Seconds to wait for killed processes.
 
@@ -177,7 +178,14 @@ class LocalWorker:
 
     def _prepare(self, order: Order, folder: Path) -> messages.Prepared:
         os.environ.update(PATH=order.path, HOME=order.home)
-        image, shape, (backend, note, provisional) = plan(order, self._state)
+        for attempts_left in reversed(range(_PLANS)):
+            image, shape, (backend, note, provisional) = plan(order, self._state)
+            try:
+                self._snapshot = snapshots.ensure(backend, image, shape, self._state)
+                break
+            except snapshots.ImageChanged:
+                if not attempts_left:
+                    raise
         self._order, self._folder, self._image, self._shape, self._backend = (
             order,
             folder,
@@ -185,7 +193,6 @@ class LocalWorker:
             shape,
             backend,
         )
-        self._snapshot = snapshots.ensure(backend, image, shape, self._state)
         self._snapshot_is_open, self._started = True, time.time_ns()
         self._key = snapshots.checkpoint_key(backend, image, shape)
         self._shares = Shares(image, Path(order.home), self._state)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,22 @@ def test_the_environments_own_settings_stay_outside(start, outer):
     assert (
         start(**settings).run(f"open({str(root / 'project/.venv/pip.conf')!r})").error == "FileNotFoundError"
     )
+
+
+def test_an_install_during_a_build_does_not_stop_the_start(start, outer, sandbox_home):
+    _, site, settings = outer
+    (site / "earlier.py").touch()
+    builds = set(sandbox_home.glob("snapshots/*/*/"))
+
+    def install():
+        eventually(lambda: set(sandbox_home.glob("snapshots/*/*/")) - builds)
+        (site / "later.py").write_text("value = 2")
+
+    with ThreadPoolExecutor() as pool:
+        installing = pool.submit(install)
+        kernel = start(**settings, pool_size=0)
+        installing.result()
+    assert kernel.value("import later; later.value") == 2
 
 
 def test_an_install_of_the_same_package_elsewhere_builds_nothing(start, outer, sandbox_home):
