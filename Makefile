@@ -105,6 +105,11 @@ test-arm64: install
 	$(BIN)/python -m tests.arm64 --16k tests/arm64/run.sh tests/arm64/on_large_pages.py
 	$(BIN)/python -m tests.arm64 tests/arm64/run.sh $(or $(ONLY),-p tests.arm64.selection --ignore=tests/browser)
 
+.PHONY: test-systemd
+test-systemd: install build/state/runtimes
+	.ci/install-packages microvm
+	$(BIN)/python -m tests.microvm.harness --systemd $(IN_MICROVM) --confcutdir tests/systemd -x tests/systemd
+
 .venv/browser: .venv/installed requirements-browser.txt
 	$(BIN)/uv pip install --quiet --link-mode copy --compile-bytecode --python $(BIN)/python \
 		--requirements requirements-browser.txt

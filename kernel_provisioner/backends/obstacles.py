@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..system import apparmor
+
 if sys.platform == "linux":  # `doctor` imports this module on other systems too, to say that it needs Linux.
     from ..system import linux
 
@@ -21,6 +23,7 @@ TRIAL_TIMEOUT = 30.0  # The trial takes a tenth of a second on an idle machine.
 _APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 _USERNS_CLONE = "kernel.unprivileged_userns_clone"
 _MAX_USERNS = "user.max_user_namespaces"
+_NOBODY = 65534
 _CONTAINER_FLAGS = (
     "--device /dev/fuse --cap-add SYS_ADMIN --security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined"
@@ -31,16 +34,24 @@ _CONTAINER_FLAGS = (
 class Facts:
     system: str = "Linux"
     machine: str = "x86_64"
-    root: bool = False
+    uid: int = 1000
+    in_service: bool = False  # The trial stood for a worker of the machine's service.
     in_container: bool = False
-    python: str = "/usr/bin/python3"  # With links resolved, as AppArmor names it.
+    loads_profiles: bool = True  # Root can load AppArmor profiles here, as in LXD but not in Docker.
+    profile: str = ""  # The AppArmor profile that the trial ended in.
     sysctls: Mapping[str, str] = field(default_factory=dict)
     failures: Mapping[str, int] = field(default_factory=dict)  # The trial's step -> its errno.
 
 
-def explain() -> list[str]:
+def explain(in_service: bool = False) -> list[str]:
     """One paragraph for each obstacle on this machine. For ``doctor``, and for a launch that has failed."""
-    return diagnose(observe())
+    return diagnose(observe(in_service))
+
+
+def explain_to_administrator() -> str | None:
+    """What root must do, if AppArmor would stop the service's workers. Root's own trial would not show it."""
+    facts = observe(in_service=True)
+    return _apparmor_remedy(facts) if _is_apparmors_rule(facts) else None
 
 
 def diagnose(facts: Facts) -> list[str]:
@@ -75,22 +86,44 @@ def _container_remedy(flags: str) -> str:
 def _namespace_remedy(facts: Facts) -> str:
     if facts.sysctls.get(_MAX_USERNS) == "0":
         return f"User namespaces are switched off. As root, run `sysctl -w {_MAX_USERNS}=15000`."
-    if not facts.root and facts.sysctls.get(_USERNS_CLONE) == "0":
+    if facts.uid and facts.sysctls.get(_USERNS_CLONE) == "0":
         return f"User namespaces are switched off. As root, run `sysctl -w {_USERNS_CLONE}=1`."
+    if _is_apparmors_rule(facts):
+        return _apparmor_remedy(facts)
     if facts.in_container:
         return _container_remedy(_CONTAINER_FLAGS)
-    if not facts.root and facts.sysctls.get(_APPARMOR) == "1":
-        return (
-            "AppArmor keeps user namespaces from programs that have no profile, as Ubuntu does by default. "
-            f"As root, write `abi <abi/4.0>, profile jupyter-sandbox {facts.python} flags=(unconfined) "
-            "{ userns, }` to /etc/apparmor.d/jupyter-sandbox and run `apparmor_parser -r` on that file. This "
-            f"allows them to every script of that Python. `sysctl -w {_APPARMOR}=0` allows them to all."
-        )
     if facts.failures.get("namespaces") == errno.ENOSPC:
         return "A limit on their number has been reached. As root, raise user.max_*_namespaces with sysctl."
     return (
         "Something that confines this process forbids it: look for a chroot, a seccomp filter, an SELinux "
-        "rule, or RestrictNamespaces= in the systemd unit that runs Jupyter."
+        "rule, a snap's AppArmor profile, or RestrictNamespaces= in the systemd unit that runs Jupyter."
+    )
+
+
+def _is_apparmors_rule(facts: Facts) -> bool:
+    """Ubuntu moves the process to a profile without capabilities or, if that is not loaded, refuses it."""
+    if not facts.uid or not facts.failures.keys() & {"namespaces", "mount fuse", "mount proc"}:
+        return False
+    refused = facts.failures.get("namespaces") == errno.EACCES and facts.profile == "unconfined"
+    return apparmor.RESTRICTED in facts.profile or (refused and facts.sysctls.get(_APPARMOR) == "1")
+
+
+def _apparmor_remedy(facts: Facts) -> str:
+    cause = "AppArmor keeps user namespaces from programs that have no profile, as Ubuntu does by default."
+    if facts.in_container and not facts.loads_profiles:
+        return (
+            f"{cause} On this container's host, load the profile `abi <abi/4.0>, profile NAME "
+            "flags=(unconfined) { userns, }`, and start the container with `--security-opt apparmor=NAME`."
+        )
+    if facts.in_service:
+        return (
+            f"{cause} This command allows them to the machine's service and all that it runs for its users. "
+            f"An administrator runs it once, and then restarts the service:\n{apparmor.grant_command(0)}"
+        )
+    return (
+        f"{cause} This command writes a profile, and a script through which any program of yours, and no "
+        "other user's, can have them. To undo it, delete the two files. Run it once, and try again:\n"
+        + apparmor.grant_command(facts.uid)
     )
 
 
@@ -102,19 +135,28 @@ def _fuse_remedy(facts: Facts) -> str:
     return "As root, run `modprobe fuse`. Under systemd, look for PrivateDevices= in Jupyter's unit."
 
 
-def observe() -> Facts:
+def observe(in_service: bool = False) -> Facts:
     if platform.system() != "Linux":
         return Facts(system=platform.system())
+    uid = os.geteuid()
+    argv = [sys.executable, "-P", "-m", __name__]
+    if not (in_service and uid):  # A worker has the service's profile, whatever launcher its user has.
+        argv = apparmor.permitted(argv)
+    if in_service and not uid:
+        uid, argv = _NOBODY, [*argv, str(_NOBODY)]
+    failures, profile = _run_trial(argv)
     return Facts(
         machine=platform.machine(),
-        root=os.geteuid() == 0,
+        uid=uid,
+        in_service=in_service,
         in_container=(
             any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/run/systemd/container")))
             or "KUBERNETES_SERVICE_HOST" in os.environ
         ),
-        python=os.path.realpath(sys.executable),
+        loads_profiles=os.path.isdir("/sys/kernel/security/apparmor"),
+        profile=profile,
         sysctls={name: _sysctl(name) for name in (_APPARMOR, _USERNS_CLONE, _MAX_USERNS)},
-        failures=_run_trial(),
+        failures=failures,
     )
 
 
@@ -125,15 +167,17 @@ def _sysctl(name: str) -> str:
         return ""
 
 
-def _run_trial() -> dict[str, int]:
+def _run_trial(argv: list[str]) -> tuple[dict[str, int], str]:
     # Not a fork: the caller may have threads, and a process with threads cannot enter a user namespace.
-    argv = [sys.executable, "-P", "-m", __name__]
     try:
-        return dict(json.loads(subprocess.run(argv, capture_output=True, timeout=TRIAL_TIMEOUT).stdout))
+        failures, profile = json.loads(
+            subprocess.run(argv, capture_output=True, timeout=TRIAL_TIMEOUT).stdout
+        )
+        return failures, profile
     except subprocess.TimeoutExpired:
-        return {"trial": errno.ETIMEDOUT}
+        return {"trial": errno.ETIMEDOUT}, ""
     except (OSError, ValueError):
-        return {"trial": errno.ENOEXEC}
+        return {"trial": errno.ENOEXEC}, ""
 
 
 def _trial() -> dict[str, int]:
@@ -173,4 +217,7 @@ def _trial() -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_trial()))
+    for user in map(int, sys.argv[1:]):
+        os.setresgid(user, user, user)
+        os.setresuid(user, user, user)
+    print(json.dumps([_trial(), apparmor.current_profile()]))

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ..errors import SandboxError
-from ..system import logs
+from ..system import apparmor, logs
 
 # command -> module. A module is imported only when one of its commands is wanted, and defines each as
 # `<command>_command`.
@@ -46,6 +46,7 @@ _COMMANDS = {
     "mcp": "mcp",
     "run": "run",
 }
+_MAKE_NAMESPACES = ("setup", "doctor")  # The others leave that to the supervisor.
 
 
 class _Commands(click.Group):
@@ -60,6 +61,13 @@ class _Commands(click.Group):
         module = import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
+
+    def main(self, args: Any = None, *others: Any, **options: Any) -> Any:
+        """``args`` is None when the command is this process's own, and no other program has called it."""
+        command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+        if args is None and sys.platform == "linux" and command in _MAKE_NAMESPACES:
+            apparmor.restart_permitted()
+        return super().main(args, *others, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

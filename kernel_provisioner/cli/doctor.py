@@ -56,11 +56,12 @@ def doctor_command(kernel: str, as_json: bool, report: bool) -> None:
 
 def _wrapped(text: str, indent: int) -> str:
     width = max(shutil.get_terminal_size((10_000, 0)).columns - indent, 40)  # Unwrapped, but for a terminal.
-    lines = [
-        line
-        for paragraph in text.splitlines()
-        for line in textwrap.wrap(inert(paragraph), width, break_long_words=False, break_on_hyphens=False)
-    ]
+    lines: list[str] = []
+    for paragraph in map(inert, text.splitlines()):
+        if paragraph.startswith("sudo "):  # It is to be copied, and a line break would spoil it.
+            lines.append(paragraph)
+        else:
+            lines += textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False)
     return ("\n" + " " * indent).join(lines)
 
 
@@ -82,7 +83,11 @@ def _findings(kernel: str) -> Iterator[tuple[str, Finding]]:
 
 
 def _service(kernel: str) -> Finding:
+    from ..backends.obstacles import explain_to_administrator
+
     service.connect().close()
+    if service.is_administrator() and (found := explain_to_administrator()):
+        return "fail", found
     text = f"The machine's service answers at {service.socket_path()}, with version {version()}."
     if service.is_administrator():
         text += " To try a kernel in it, run this as an ordinary user."

@@ -9,6 +9,7 @@ import click
 from ..client import service
 from ..errors import SandboxError
 from ..policy.places import ADMIN_FILE
+from ..system import apparmor
 from ..system.logs import DEBUG_VARIABLE
 
 # All that the service inherits. Its users' processes are forked from it.
@@ -41,6 +42,5 @@ def serve_command(config: Path, socket: Path, state: Path, user: str) -> None:
     environ["PATH"] = ":".join(filter(os.path.isabs, os.get_exec_path()))
     arguments = map(str, (config.absolute(), socket.absolute(), state.resolve(), user))
     os.chdir("/")
-    os.execve(
-        sys.executable, [sys.executable, "-P", "-s", "-m", "kernel_provisioner.service", *arguments], environ
-    )
+    argv = apparmor.permitted([sys.executable, "-P", "-s", "-m", "kernel_provisioner.service", *arguments])
+    os.execve(argv[0], argv, environ)

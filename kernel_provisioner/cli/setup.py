@@ -52,6 +52,7 @@ def setup_command(
         return click.echo(text)
     config = kernel_config(kernel)
     python = config.pop("python", sys.executable)
+    checks_service = service.is_administrator() and not runtimes_only
     if service.is_administrator():  # The service need not be running, and builds for each user by itself.
         state = Path(os.environ.get("JUPYTER_SANDBOX_HOME") or service.STATE).resolve()
         policy, runtimes_only, memory_is_default = Policy(), True, True
@@ -71,6 +72,8 @@ def setup_command(
     own = {name.removeprefix("guest_"): path for name, path in files.items() if path}
     if own or not (no_microvm or policy.isolation in ("gvisor", "container") or policy.gpus):
         microvm.get_runtime(state, own, required, images.progress())
+    if checks_service and (obstacle := obstacles.explain_to_administrator()):
+        raise SandboxError(f"No sandbox can start in the service yet.\n{obstacle}")
     if runtimes_only:
         return
     if found := obstacles.explain():

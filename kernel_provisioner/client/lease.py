@@ -34,6 +34,7 @@ from ..protocol.launch import (
     ToClient,
 )
 from ..protocol.service import Hello, version
+from ..system import apparmor
 from ..system.locks import locked
 from . import service
 
@@ -228,7 +229,7 @@ def _start_supervisor(state: Path) -> socket.socket:
         environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         try:
             result = subprocess.run(
-                delegated_command(command),
+                delegated_command(apparmor.permitted(command)),
                 env=environ,
                 cwd="/",
                 stdin=subprocess.DEVNULL,

@@ -16,6 +16,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from ..system import apparmor
 from ..system.atomic import write_file
 
 
@@ -32,7 +33,8 @@ def _installation() -> str:
 
 
 def own_supervisor(state: Path) -> Path:
-    return state / "run" / _installation()
+    # One that started before AppArmor allowed it user namespaces could never start a sandbox.
+    return state / "run" / f"{_installation()}{apparmor.grant_stamp()}"
 
 
 def supervisors(state: Path) -> list[Path]:

@@ -5,6 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from ..backends import obstacles
 from ..backends.cgroups import Cgroup
 from ..ipc.link import Link, LinkClosed
 from ..policy import PolicyError, bounds, places, refusal
@@ -12,7 +13,7 @@ from ..policy.mounts import Mount
 from ..policy.project import mount_refusal
 from ..protocol.base import Done
 from ..protocol.launch import Claim
-from ..protocol.worker import DropUnused, KillGuest, LayOut, ToWorker, WorkerRequest
+from ..protocol.worker import DropUnused, FindObstacles, KillGuest, LayOut, Lines, ToWorker, WorkerRequest
 from ..system import logs
 from ..system.paths import private_directory, remove_tree
 from ..warden.worker import LocalWorker
@@ -32,6 +33,8 @@ def run(state: Path, connection: socket.socket) -> None:
             for folder in private_directory(state / WORK).iterdir():
                 if not (state / "run" / folder.name).exists():
                     remove_tree(folder)
+        elif isinstance(request, FindObstacles):
+            return Lines(obstacles.explain(in_service=True))
         return worker.handle(request)
 
     with suppress(LinkClosed):

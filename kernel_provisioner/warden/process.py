@@ -102,7 +102,7 @@ def _not_restored(text: str, workers: Workers, snapshot_of: Worker | None) -> la
             snapshot_of.call(DiscardSnapshot())
     with logs.ignoring(_log, "check the machine", SandboxError):
         advice = workers.run(FindObstacles()).lines or advice
-    return launch.NotStarted(" ".join([text.strip(), *advice]), discarded=bool(snapshot_of))
+    return launch.NotStarted(" ".join([text.strip(), "\n".join(advice)]), discarded=bool(snapshot_of))
 
 
 class _Warden:

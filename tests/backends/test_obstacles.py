@@ -7,6 +7,8 @@ import pytest
 from kernel_provisioner.backends.obstacles import Facts, diagnose, explain
 
 NO_NAMESPACES = {"namespaces": errno.EPERM}
+REFUSED = {"namespaces": errno.EACCES}
+MOVED = "unprivileged_userns (enforce)"
 APPARMOR = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
 
 
@@ -15,10 +17,16 @@ APPARMOR = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
     [
         (Facts(system="Darwin"), "Linux virtual machine"),
         (Facts(machine="riscv64"), "x86-64 or arm64"),
-        (Facts(failures=NO_NAMESPACES, sysctls=APPARMOR, python="/opt/py"), "/opt/py flags=(unconfined)"),
+        (Facts(failures=REFUSED, profile=MOVED, uid=7), "\nsudo sh -ec 'n=jupyter-sandbox-userns-7;"),
+        (Facts(failures=REFUSED, profile="unconfined", sysctls=APPARMOR), "userns-1000;"),
+        (Facts(failures=REFUSED, profile=MOVED, in_service=True), "userns-0;"),
+        (Facts(failures=REFUSED, profile=MOVED, in_container=True), "userns-1000;"),
+        (Facts(failures=REFUSED, profile=MOVED, in_container=True, loads_profiles=False), "apparmor=NAME"),
+        (Facts(failures=REFUSED, profile="snap.jupyter.lab (enforce)", sysctls=APPARMOR), "a snap's"),
+        (Facts(failures=NO_NAMESPACES, profile="unconfined", sysctls=APPARMOR), "RestrictNamespaces="),
         (Facts(failures=NO_NAMESPACES, sysctls={"kernel.unprivileged_userns_clone": "0"}), "userns_clone=1"),
         (Facts(failures=NO_NAMESPACES, in_container=True), "seccomp=unconfined"),
-        (Facts(failures=NO_NAMESPACES, sysctls=APPARMOR, root=True), "RestrictNamespaces="),
+        (Facts(failures=NO_NAMESPACES, sysctls=APPARMOR, uid=0), "RestrictNamespaces="),
         (Facts(failures={"mount proc": errno.EPERM}, in_container=True), "systempaths=unconfined"),
         (Facts(failures={"open fuse": errno.ENOENT}), "modprobe fuse"),
         (Facts(failures={"open fuse": errno.EACCES}), "chmod 666 /dev/fuse"),

@@ -71,6 +71,11 @@ def _remedy(in_scope: bool, obstacle: str, versions: set[int]) -> str:
         return f"Add `Delegate=cpu memory pids` with `systemctl edit user@.service`, or {service}."
     if obstacle:
         return f"{obstacle} Or {service}."
+    if "microsoft" in os.uname().release and os.geteuid():
+        return (
+            "In WSL, put `systemd=true` under [boot] in /etc/wsl.conf. In Windows, run `wsl --update` for "
+            "cgroup v2, and then `wsl --shutdown`."
+        )
     if 1 in versions and os.geteuid():
         return f"Only root can use cgroup v1. Boot with systemd.unified_cgroup_hierarchy=1, or {service}."
     return f"Give this container or service a writable cgroup of its own, or {service}."
@@ -81,12 +86,12 @@ def _scope(options: list[str]) -> _Scope:
     if home is None or program is None or not systemd_runs():
         return _Scope()
     user = ["--user"] if os.geteuid() else []
-    prefix = [program, *user, "--scope", "--quiet", "--collect", "--property=Delegate=yes", *options, "--"]
+    prefix = [*_user_bus(), program, *user, "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
+    prefix += [*options, "--"]
     trial = _try(prefix)
     if isinstance(trial, str):
-        return _Scope(
-            obstacle=f"systemd gave no scope ({trial}). Start a user manager with `loginctl enable-linger`."
-        )
+        advice = " Start your user manager with `loginctl enable-linger`." if user else ""
+        return _Scope(obstacle=f"systemd gave no scope ({trial}).{advice}")
     if trial.home is None or CONTROLLERS.keys() <= trial.weaker.keys():
         return _Scope(
             obstacle="systemd delegates no controllers. Set `Delegate=cpu memory pids` for user@.service."
@@ -96,6 +101,17 @@ def _scope(options: list[str]) -> _Scope:
             obstacle=f"A systemd scope would escape the limit in {limit}. Put that limit on the user's slice."
         )
     return _Scope(prefix, trial)
+
+
+def _user_bus() -> list[str]:
+    """A prefix that leads to this user's own manager.
+
+    After cron, ``sudo -u`` or ``su``, and on a remote desktop, the environment names no bus or another one.
+    """
+    folder = Path(f"/run/user/{os.geteuid()}")
+    if not os.geteuid() or not os.path.exists(folder / "bus"):
+        return []
+    return ["/usr/bin/env", f"XDG_RUNTIME_DIR={folder}", f"DBUS_SESSION_BUS_ADDRESS=unix:path={folder}/bus"]
 
 
 def escaped_limit(home: Path, scope: Path) -> Path | None:

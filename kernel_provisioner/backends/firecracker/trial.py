@@ -12,6 +12,7 @@ from ...runtimes import page_size
 from ...runtimes.firecracker import Runtime, find_runtime
 from ...runtimes.firecracker_versions import BadRuntime
 from ...storage.scratch_disk import find_mke2fs
+from ...system import apparmor
 from ...system.atomic import write_file
 from ...system.locks import locked
 from ...system.paths import private_directory
@@ -115,7 +116,7 @@ def _verdict_file(state: Path) -> Path:
 
 def _subject(runtime: Runtime) -> str:
     """What a verdict holds for. Several machines may share one home folder."""
-    return repr([_FORMAT, runtime.identity(), tuple(os.uname()), os.geteuid()])
+    return repr([_FORMAT, runtime.identity(), tuple(os.uname()), os.geteuid()]) + apparmor.grant_stamp()
 
 
 def _boot_id() -> str:

@@ -5,4 +5,6 @@
 *Supplies* are the programs and kernels that this takes; they are fetched once, and nothing is installed.
 The *emulated machine* is QEMU in software, whose CPU offers virtualisation to the Linux inside it. It sees
 this machine's files at their own paths, cannot change them, has cgroup v2 and has no network card.
+
+After ``--systemd`` the command always runs in an emulated machine, of the kind in ``systemd_machine``.
 """

@@ -19,7 +19,7 @@ from kernel_provisioner.system.locks import locked
 from kernel_provisioner.system.paths import remove_tree
 from tests.microvm import example_image
 
-from . import emulator, supplies
+from . import emulator, supplies, systemd_machine
 
 _TRIAL_PATIENCE = 10  # Seconds. KVM that is slower than this is no better than the emulator.
 _SOURCES = ("kernel_provisioner", "tests")
@@ -31,12 +31,21 @@ _LEFT_OUT = (
     *(f"lib/*/site-packages/{name}" for name in ("babel", "jupyterlab", "kubernetes*", "mypy", "mypyc")),
     *(f"lib/*/site-packages/{name}" for name in ("notebook", "playwright", "plotly", "bokeh")),
 )
+_INSIDE = {
+    "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+    "NO_COLOR": "1",
+    "LANG": "C.UTF-8",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_PLUGINS": "pytest_timeout",
+}
 
 
-def _prepare_emulator(state):
+def _prepare_emulator(state, purpose="harness", more=()):
     """Walking and copying an environment take many minutes over 9P, so its layers are built out here.
 
     That machine reads the environment and our sources from layers too. Returns them, and those folders.
+    The paths in ``more`` join the sources.
     """
     image = host.load(sys.executable, os.path.expanduser("~"), state)
     prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
@@ -55,7 +64,9 @@ def _prepare_emulator(state):
     for name in _SOURCES:
         compileall.compile_dir(name, quiet=1)
         sources.mirror(os.path.realpath(name))
-    holder = state / "snapshots" / "harness" / "layers"
+    for path in more:
+        sources.mirror(os.path.realpath(path))
+    holder = state / "snapshots" / purpose / "layers"
     remove_tree(holder)
     holder.mkdir(parents=True)
     disk.build_layers([*trees[:-1], sources], state, holder)
@@ -82,8 +93,19 @@ def _emulate(commands, variables, state):
     return max(statuses)
 
 
+def _under_systemd(command):
+    supplies.fetch(server=True)
+    state, runsc = supplies.checkout_folder(), find_runsc(Path("build/state"))
+    more = ["deploy", "guest", "snapshots", "pyproject.toml", runsc, runsc.with_name("gvisor-bin")]
+    with locked(state / "lock"):
+        layers, _ = _prepare_emulator(state, "systemd", more)
+        return systemd_machine.run(command, _INSIDE | {"SANDBOX_TEST_RUNSC": runsc}, layers)
+
+
 def main(words):
     """A word "+" separates commands."""
+    if words[0] == "--systemd":
+        return _under_systemd(words[1:])
     commands = [list(group) for is_plus, group in groupby(words, "+".__eq__) if not is_plus]
     supplies.fetch()
     state = supplies.checkout_folder()
@@ -97,17 +119,11 @@ def main(words):
         with suppress(SandboxError):  # One slow test needs gVisor too.
             (state / "runtimes/runsc").unlink(missing_ok=True)
             (state / "runtimes/runsc").symlink_to(find_runsc(Path("build/state")))
-        variables |= {
+        variables |= _INSIDE | {
             "SANDBOX_TEST_PATIENCE": "300",
-            "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
             "HOME": os.path.expanduser("~"),
             "XDG_CACHE_HOME": str(supplies.CACHE.parent.parent),
-            "NO_COLOR": "1",
-            "LANG": "C.UTF-8",
             "TZ": "UTC",  # As one test has it, which would otherwise need a snapshot of its own.
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTEST_PLUGINS": "pytest_timeout",
         }
         return _emulate(commands, variables, state)
 

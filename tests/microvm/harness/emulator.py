@@ -78,6 +78,14 @@ def run(command, variables, disk, layers, folders, number=0, output=None):
     script = _INIT.format(
         kept=KEPT, folders=shlex.join(folders), folder=shlex.quote(folder), command=shlex.join(words)
     )
+    return boot(script, disk, layers, number, output)
+
+
+def boot(script, disk, layers, number=None, output=None):
+    """Boot with ``script`` as init. Returns the exit status that the machine writes to its second port.
+
+    A machine that runs microVMs needs a ``number``, which chooses its core.
+    """
     with tempfile.TemporaryDirectory() as work:
         if not disk.exists():
             with open(disk, "wb") as file:
@@ -111,7 +119,7 @@ def run(command, variables, disk, layers, folders, number=0, output=None):
             stdin=subprocess.DEVNULL,
             stdout=output,
             env=supplies.environment(),
-            preexec_fn=lambda: _confine(number),
+            preexec_fn=die_with_parent if number is None else lambda: _confine(number),
             check=True,
         )
         status = Path(work, "status").read_text().strip()

@@ -10,6 +10,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from kernel_provisioner.images.disk import squashfs
+from kernel_provisioner.images.disk.tree import Tree
 from kernel_provisioner.runtimes.distribution import this_machine
 from kernel_provisioner.runtimes.firecracker import install_runtime
 from kernel_provisioner.system.locks import locked
@@ -19,6 +21,7 @@ TOOLS = CACHE / "tools"
 HOST_KERNEL = CACHE / "host-kernel"  # For the emulated machine: Debian's general one, which has 9P.
 GUEST_KERNEL = CACHE / "guest-kernel-2"  # For microVMs: Debian's cloud one, which boots sooner.
 FIRECRACKER = CACHE / "firecracker"
+SERVER = CACHE / "server"  # The system of the machine that boots systemd.
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _SUITES = ("bookworm", "bookworm-updates", "bookworm-backports")
@@ -31,6 +34,13 @@ _PROGRAMS = {
     "firecracker": "b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930",
     "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
 }
+
+# Debian 13 has AppArmor 4, as Ubuntu 24.04 has. The libraries at the end are for this machine's Python.
+_SERVER_PACKAGES = """
+apparmor base-files base-passwd bash coreutils dash dbus dbus-user-session diffutils findutils grep libc-bin
+libpam-systemd mount openssh-server passwd polkitd procps sed sudo systemd systemd-sysv util-linux
+libffi8 liblzma5 libreadline8t64 libstdc++6
+"""
 
 _HOST_MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 squashfs fuse kvm_amd veth"
 _GUEST_MODULES = "virtio_mmio virtio_blk virtio_balloon vmw_vsock_virtio_transport squashfs overlay tun"
@@ -48,9 +58,9 @@ exec switch_root /root "$init" "$@"
 """
 
 
-def _sources():
+def _sources(suites):
     mirror = this_machine().mirrors[0]
-    return "".join(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n" for suite in _SUITES)
+    return "".join(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n" for suite in suites)
 
 
 def environment():
@@ -73,9 +83,10 @@ def install(state):
     install_runtime(state, **programs, kernel=GUEST_KERNEL / "vmlinux", initrd=GUEST_KERNEL / "initrd")
 
 
-def fetch():
-    """Fill the cache. Safe to repeat, and to run twice at once."""
-    steps = {TOOLS: _tools, HOST_KERNEL: _host_kernel, GUEST_KERNEL: _guest_kernel, FIRECRACKER: _firecracker}
+def fetch(server=False):
+    """Fill the cache, for microVMs or for the ``server``. Safe to repeat, and to run twice at once."""
+    steps = {TOOLS: _tools, HOST_KERNEL: _host_kernel}
+    steps |= {SERVER: _server} if server else {GUEST_KERNEL: _guest_kernel, FIRECRACKER: _firecracker}
     with locked(CACHE / "lock"):
         for target, step in steps.items():
             if not target.exists():
@@ -87,8 +98,8 @@ def fetch():
                     made.rename(target)
 
 
-def _apt(work, program, *arguments):
-    """Run apt with sources, lists and downloads of its own."""
+def _apt(work, program, *arguments, suites=_SUITES):
+    """Run apt with sources, lists and downloads of its own. The last of ``suites`` is preferred."""
     state = CACHE / "apt"
     (work / "archives/partial").mkdir(parents=True, exist_ok=True)
     settings = {
@@ -102,10 +113,10 @@ def _apt(work, program, *arguments):
     options = [f"-o{name}={value}" for name, value in settings.items()]
     if not (work / "updated").exists():
         (state / "lists/partial").mkdir(parents=True, exist_ok=True)
-        (state / "sources.list").write_text(_sources())
+        (state / "sources.list").write_text(_sources(suites))
         subprocess.run(["apt-get", "-qq", *options, "update"], check=True)
         (work / "updated").touch()
-    command = [program, *options, "-t", "bookworm-backports", *arguments]
+    command = [program, *options, "-t", suites[-1], *arguments]
     return subprocess.run(command, cwd=work, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -121,6 +132,16 @@ def _tools(work, made):
     _apt(work, "apt-get", "install", *flags, *wanted)
     _apt(work, "apt-get", "download", "busybox-static")
     _unpack(work, made)
+
+
+def _server(work, made):
+    flags = ["--yes", "--download-only", "--no-install-recommends", "-oDir::State::status=/dev/null"]
+    _apt(work, "apt-get", "install", *flags, *_SERVER_PACKAGES.split(), suites=["trixie"])
+    _unpack(work, work / "root")
+    tree = Tree.beneath(work / "root")
+    tree.fill()
+    with open(made / "root.squashfs", "wb") as image:
+        squashfs.write(tree, image, lambda size: None)
 
 
 def _kernel(work, made, flavour, modules):
