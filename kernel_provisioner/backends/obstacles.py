@@ -105,7 +105,8 @@ def _is_apparmors_rule(facts: Facts) -> bool:
     if not facts.uid or not facts.failures.keys() & {"namespaces", "mount fuse", "mount proc"}:
         return False
     refused = facts.failures.get("namespaces") == errno.EACCES and facts.profile == "unconfined"
-    return apparmor.RESTRICTED in facts.profile or (refused and facts.sysctls.get(_APPARMOR) == "1")
+    suspected = facts.sysctls.get(_APPARMOR) == "1" and (refused or not facts.profile)
+    return suspected or apparmor.RESTRICTED in facts.profile
 
 
 def _apparmor_remedy(facts: Facts) -> str:

@@ -19,6 +19,7 @@ APPARMOR = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
         (Facts(machine="riscv64"), "x86-64 or arm64"),
         (Facts(failures=REFUSED, profile=MOVED, uid=7), "\nsudo sh -ec 'n=jupyter-sandbox-userns-7;"),
         (Facts(failures=REFUSED, profile="unconfined", sysctls=APPARMOR), "userns-1000;"),
+        (Facts(failures=NO_NAMESPACES, sysctls=APPARMOR), "userns-1000;"),
         (Facts(failures=REFUSED, profile=MOVED, in_service=True), "userns-0;"),
         (Facts(failures=REFUSED, profile=MOVED, in_container=True), "userns-1000;"),
         (Facts(failures=REFUSED, profile=MOVED, in_container=True, loads_profiles=False), "apparmor=NAME"),
