@@ -71,7 +71,7 @@ $(API_SERVER):
 
 .PHONY: test-deploy
 test-deploy: .venv/deploy panel build/state/runtimes $(PROXY) $(API_SERVER)
-	.ci/install-packages tests browser docker
+	.ci/install-packages tests browser docker ntfs
 	$(BIN)/pytest tests/deploy --numprocesses 2 --dist loadfile
 
 ADAPTERS := build/adapters

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import SandboxError
-from ..undo import Change, Entry, mount_store
+from ..undo import Change, Entry, mount_store, spellings
 from ..undo.history import History
 from ..undo.listing import in_order
 from ..undo.tree import ROOT, TEMPORARY, State, Tree, untouched
@@ -29,6 +29,7 @@ class StagedChange:
     after: State | None  # In the part's files.
     found: State | None  # In the project.
     is_there: bool  # The project has the staged version already.
+    is_confused: bool  # As `spellings.confused` finds it, so it must not be applied.
 
 
 def changes(layer: Layer) -> list[StagedChange]:
@@ -48,6 +49,7 @@ def _changes(layer: Layer, part: Part) -> Iterator[StagedChange]:
         ]
         store = layer.cells() if part.name == PROJECT else mount_store(layer.cells(), files.path)
         spans, moves = History(store).spans, _moves(files, differing)
+        confused = spellings.confused(project, {*staged, *part.taken})
         for path, before, after in differing:
             found = project.state(path)
             is_there = _is_same(files, project, path, after, found)
@@ -67,7 +69,7 @@ def _changes(layer: Layer, part: Part) -> Iterator[StagedChange]:
                 None,
             )
             shown = replace(shown, _read=partial(_read, part, path, before, after), _is_shown=True)
-            yield StagedChange(shown, part, path, before, after, found, is_there)
+            yield StagedChange(shown, part, path, before, after, found, is_there, path in confused)
 
 
 def open_root(part: Part) -> Tree:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from . import staging
+from . import spellings, staging
 from .contents import Contents, reading
 from .history import History, PastStep, Span
 from .originals import Originals
@@ -37,6 +37,7 @@ class Comparison:
     same_files: dict[str, State] = field(default_factory=dict)
     existed: list[str] = field(default_factory=list)  # the names that must be there afterwards
     last_names: dict[Inode, str] = field(default_factory=dict)  # where the steps last saw each inode
+    confused: set[str] = field(default_factory=set)  # as from `spellings.confused`
 
 
 class Comparer:
@@ -76,7 +77,7 @@ class Comparer:
         return zip(spans, [*(span.before for span in spans[1:]), self._now[path]], strict=True)
 
     def to_now(self) -> Comparison:
-        result = Comparison()
+        result = Comparison(confused=spellings.confused(self._tree, self._spans))
         seen_at: dict[Inode, int] = {}
         same_files: list[tuple[Difference, State, State]] = []
         for path, spans in self._spans.items():

@@ -17,7 +17,7 @@ from ....staged import Layer, StagedChange
 from ....staged.changes import open_root, shown_path
 from ....staged.part import Part
 from ....staged.rebasing import rebase
-from ....undo import CannotKeep, Conflict, Problem, Recorder, Result, Stopped, copies
+from ....undo import CannotKeep, Conflict, Problem, Recorder, Result, Stopped, copies, spellings
 from ....undo.tree import (
     ROOT,
     TEMPORARY,
@@ -99,6 +99,7 @@ def _planned(plan: _Plan) -> _Plan:
     conflicts |= {
         each.path: "changed from outside the sandbox" for each in plan.changes if each.shown.outside
     }
+    left |= {each.path: spellings.REASON for each in plan.changes if each.is_confused}
     for path in sorted(wanted, key=_names, reverse=True):
         if _is_folder(found[path]) and not _is_folder(wanted[path]):
             inside = (child(path, name) for name in project.names(path) if name != _DRAFT)
