@@ -114,6 +114,7 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
                 advice = f"To give up the paused kernel, run `jupyter sandbox kill {claim.id}`."
                 raise SandboxError(f"{error} {advice}", code=error.code) from error
             await asyncio.to_thread(records.write, state, claim.id, self._record(folder, order, environ))
+            endpoints.start_relay()
         except BaseException as error:
             # After a failed restart the lease stays, and scratch space with it, for the next try.
             if not (restarting and isinstance(error, SandboxError)):
@@ -124,7 +125,8 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
             if not _is_a_servers(manager):
                 raise
             self.log.error("Kernel %s has no sandbox after its restart. %s", self.kernel_id, error)
-            self.stand_in = StandIn(self._bind(manager), manager.session, str(error))
+            self.stand_in = StandIn(endpoints := self._bind(manager), manager.session, str(error))
+            endpoints.start_relay()
         self._launched, self._has_started, self._leaving = True, True, False
         self._was_killed = False
         info: KernelConnectionInfo = manager.get_connection_info()
@@ -202,6 +204,8 @@ class SandboxProvisioner(KernelProvisionerBase, _Settings):  # type: ignore[misc
     async def cleanup(self, restart: bool = False) -> None:
         """May be called twice."""
         self._stop_stand_in()
+        if self._endpoints:
+            self._endpoints.stop_relay()
         if not restart:
             self._launched = False
             is_left_to_us = not (self._lease and self._lease.is_open and self._has_started)

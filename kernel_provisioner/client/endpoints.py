@@ -1,8 +1,8 @@
 """A kernel's five listening sockets.
 
 The client binds them and hands them to each warden in turn. So no two kernels race for a port, a restart
-keeps its ports, and a client that connects early simply waits. With CurveZMQ a relay keeps these sockets,
-and the wardens get its private ones.
+keeps its ports, and a client that connects early simply waits. With CurveZMQ a relay serves these sockets,
+and the wardens get private ones.
 """
 
 import os
@@ -10,10 +10,8 @@ import socket
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
-import zmq
-
 from ..errors import SandboxError
-from .curve import Keys, Relay
+from .curve import Keys, Relay, listen_privately
 from .listener import Listener
 
 PORT_NAMES = ("shell_port", "control_port", "stdin_port", "iopub_port", "hb_port")
@@ -22,7 +20,8 @@ PORT_NAMES = ("shell_port", "control_port", "stdin_port", "iopub_port", "hb_port
 class Endpoints:
     def __init__(self, transport: str, ip: str, ports: Mapping[str, int], keys: Keys | None = None) -> None:
         """A port of 0 is chosen here."""
-        self.served: list[Listener] = []  # What a warden or a stand-in serves, without encryption.
+        self._public: list[Listener] = []
+        self._relay: Relay | None = None
         self.ports: dict[str, int] = {}
         self.keys = keys
         self._opened = ExitStack()
@@ -32,12 +31,10 @@ class Endpoints:
                 listening = self._opened.enter_context(socket.socket(_family(transport, ip)))
                 self.ports[name] = bind(listening, ip, ports[name])
                 listening.listen(socket.SOMAXCONN)
-                self.served.append(Listener(listening, f"{transport}://{ip}{separator}{self.ports[name]}"))
-            if keys:
-                relay = Relay(keys, self.served, PORT_NAMES.index("iopub_port"))
-                self._opened.callback(relay.close)
-                self.served = relay.private
-        except (OSError, zmq.ZMQError) as error:
+                self._public.append(Listener(listening, f"{transport}://{ip}{separator}{self.ports[name]}"))
+            # What a warden or a stand-in serves, without encryption.
+            self.served = [listen_privately(self._opened) for _ in PORT_NAMES] if keys else self._public
+        except OSError as error:
             self.close()
             raise SandboxError(f"The kernel cannot listen at {transport}://{ip}: {error}.") from error
 
@@ -45,7 +42,18 @@ class Endpoints:
     def listeners(self) -> list[socket.socket]:
         return [each.socket for each in self.served]
 
+    def start_relay(self) -> None:
+        """Call it once a warden or a stand-in serves. Until then clients keep their messages."""
+        if self.keys and not self._relay:
+            self._relay = Relay(self.keys, self._public, self.served, PORT_NAMES.index("iopub_port"))
+
+    def stop_relay(self) -> None:
+        if self._relay:
+            self._relay.close()
+            self._relay = None
+
     def close(self) -> None:
+        self.stop_relay()
         self._opened.close()
 
 

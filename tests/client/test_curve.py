@@ -58,6 +58,14 @@ def test_every_channel_is_encrypted_and_works(sandbox_home, project, tmp_path, m
         kernel.restart()
         assert mechanisms(manager) == {b"CURVE"} and kernel.raises("answer") == "NameError"
         assert manager.curve_publickey.decode() == written["curve_publickey"]
+
+        # A restart begins with a request to shut down, which must not be kept for the next sandbox.
+        kernel.client.execute("import os; os._exit(1)")
+        eventually(lambda: not manager.is_alive())
+        kernel.restart()
+        kernel.client.control_channel.send(kernel.client.session.msg("kernel_info_request"))
+        assert kernel.client.get_control_msg(timeout=PATIENCE)["content"]["status"] == "ok"
+        assert kernel.value("6 * 7") == 42 and kernel.status()["state"] == "idle"
     finally:
         kernel.stop(now=False)
     eventually(lambda: not relays())
@@ -70,6 +78,7 @@ def test_two_clients_get_their_own_replies_and_nothing_is_left_open():
         endpoints = Endpoints("tcp", "127.0.0.1", dict.fromkeys(PORT_NAMES, 0), keys)
         stack.callback(endpoints.close)
         stack.callback(StandIn(endpoints, session, "A key is misspelt.").stop)
+        endpoints.start_relay()
         # The sockets that carry plain text have no name by which another program could reach them.
         assert not any(os.path.exists(each.getsockname()) for each in endpoints.listeners)
         assert all(each.getsockname().startswith("/") for each in endpoints.listeners)
@@ -86,13 +95,10 @@ def test_two_clients_get_their_own_replies_and_nothing_is_left_open():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-@pytest.mark.parametrize(
-    "keys", [{"curve_publickey": b"a" * 40}, {"curve_publickey": b"short", "curve_secretkey": b"short"}]
-)
-def test_keys_that_cannot_be_used_start_nothing(sandbox_home, project, keys):
+@pytest.mark.parametrize("secret", [None, b"short", b"b" * 40, b"\\" * 40])
+def test_keys_that_cannot_be_used_start_nothing(sandbox_home, project, secret):
     manager = manager_for({})
-    for name, key in keys.items():
-        setattr(manager, name, key)
-    with pytest.raises(SandboxError, match=r"curve_secretkey|cannot listen"):
+    manager.curve_publickey, manager.curve_secretkey = b"a" * 40, secret
+    with pytest.raises(SandboxError, match="not a pair"):
         manager.start_kernel(cwd=str(project))
     assert not relays()
