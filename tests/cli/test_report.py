@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import random
+import signal
 import string
 import tempfile
 from types import SimpleNamespace
@@ -37,6 +38,8 @@ def test_a_report_tries_and_times_a_backend_and_leaves_one_file(sandbox_home, tm
     # No kernel could start with these, so the report's own must not read them.
     (tmp_path / "own.toml").write_text('allow_hosts = ["zqmarker.example"]\nzqmarker = 1')
     monkeypatch.setenv("JUPYTER_SANDBOX_POLICY", str(tmp_path / "own.toml"))
+    (tmp_path / "startup.py").write_text(f"open({str(work / 'started')!r}, 'w').close()")
+    monkeypatch.setenv("PYTHONSTARTUP", str(tmp_path / "startup.py"))
     monkeypatch.chdir(work)
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.setattr(backends, "_BACKENDS", ("gvisor", "microvm"))
@@ -97,10 +100,37 @@ def test_a_report_of_failures_is_written_beside_the_last_with_nothing_private(co
     assert found["doctor", "doctor"]["text"].startswith("KeyError: '...' (at ")
 
 
-def test_an_interrupted_report_keeps_its_steps_and_cleans_up(command, tmp_path, monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("checks", [("sandbox",), ("policy", "gpu")])
+def test_settings_that_are_plain_words_stay_out(command, tmp_path, monkeypatch, checks):
+    def refuses(_):
+        raise SandboxError("The secret GITHUB_TOKEN cannot be read from /data/my account password file.")
 
+    monkeypatch.setattr(doctor, "_CHECKS", dict.fromkeys(checks, refuses))
+    monkeypatch.setattr(backends, "_BACKENDS", ())
+    assert "account password" in command("doctor", "--report").stdout
+    found = steps(tmp_path / "home/work" / NAME)
+    assert {(found["doctor", name]["status"], found["doctor", name]["text"]) for name in checks} == {
+        ("fail", "")
+    }
+
+
+def test_a_folder_with_spaces_in_its_name_goes_whole(monkeypatch):
+    monkeypatch.setenv("JUPYTER_SANDBOX_HOME", "/data/x/../my secret state")
+    public = PublicText()
+    assert public("/data/my secret state has 9GiB free.") == "... has 9GiB free."
+    assert public("Cannot run /data/a private account 2/bin/python: Permission denied.") == (
+        "Cannot run ...: Permission denied."
+    )
+    assert public("Cannot link /a to /b or open `/dev/kvm`.") == "Cannot link ... to ... or open `/dev/kvm`."
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_report_keeps_its_steps_and_cleans_up(command, tmp_path, monkeypatch, request, ending):
+    def interrupted(*_):
+        signal.getsignal(ending)(ending, None)
+
+    previous = signal.signal(ending, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(ending, previous))
     monkeypatch.setattr(doctor, "_CHECKS", {"state": doctor._CHECKS["state"]})
     monkeypatch.setattr(backends, "_obstacle", interrupted)
     assert command("doctor", "--report").exit_code == 1
@@ -122,6 +152,15 @@ def test_a_name_or_a_value_goes_even_if_it_is_a_plain_word(monkeypatch):
         secret = "".join(chance.choices(string.ascii_letters + string.digits, k=12))
         around = ["".join(chance.choices(string.printable + "\0é", k=chance.randrange(4))) for _ in "ab"]
         assert secret not in public(secret.join(around))
+
+
+def test_a_network_that_only_denies_does_not_pass(project):
+    def refuses(_):
+        raise SandboxError("The network gate has ended.")
+
+    box = SimpleNamespace(run=lambda _: SimpleNamespace(text="False", error=None), allow=refuses)
+    with pytest.raises(essentials._NotTried, match="network gate"):
+        essentials._Trial(box, project).network()
 
 
 @pytest.mark.parametrize("check", ["isolation", "protection", "network", "undo", "restart"])

@@ -35,20 +35,33 @@ def reported(findings: Iterable[tuple[str, Finding]], kernel: str) -> Iterator[t
     steps: list[dict[str, Any]] = []
     report = {"format": _FORMAT, "finished": False, "machine": machine.facts(), "steps": steps}
     path, file = _create()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    # These end it as an interrupt does, so that it cleans up. Under nohup a hang-up stays ignored.
+    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    caught = [each for each in endings if signal.getsignal(each) == signal.SIG_DFL]
+    for each in caught:
+        signal.signal(each, signal.default_int_handler)
     try:
         with file, closing(_steps(findings, kernel)) as work:
             _write(file, report)
             for step in work:
-                # A mistake in a file of settings is quoted, and may be anything.
-                text = "" if (step.part, step.check) == ("doctor", "policy") else public(step.text)
+                text = "" if _may_quote_settings(step, steps) else public(step.text)
                 steps.append(step._asdict() | {"text": text})
                 _write(file, report)
                 yield step.shown()
             _write(file, report | {"finished": True})
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each in caught:
+            signal.signal(each, signal.SIG_DFL)
     yield "report", ("ok", f"Wrote {path}. It holds no name, path or address of yours.")
+
+
+def _may_quote_settings(step: Step, earlier: list[dict[str, Any]]) -> bool:
+    """The user's settings may consist of plain words, which no filter can tell from ours."""
+    if step.part != "doctor":
+        return False
+    if step.check == "gpu":  # It reads them too, and repeats their mistake.
+        return any((each["check"], each["status"]) == ("policy", "fail") for each in earlier)
+    return step.check == "policy" or (step.check, step.status) == ("sandbox", "fail")
 
 
 def _steps(findings: Iterable[tuple[str, Finding]], kernel: str) -> Generator[Step, None, None]:

@@ -24,6 +24,7 @@ VARIABLE = "JUPYTER_SANDBOX_REPORT_MARKER"  # It is set while a report runs, and
 _PATIENCE = 120.0  # Seconds for a cell, on a slow machine.
 _MEMORY = 512 << 20
 _FREED = 160 << 20
+_NOISE = 8 << 20
 _GIVING_BACK = 60.0  # Seconds. Linux reports its free pages over about half of that.
 
 _ATTEMPT = """
@@ -150,7 +151,7 @@ class _Trial:
         _expect((self._project / ".bashrc").read_text() == "protected", "A protected file has changed.")
         _expect(not self._is_true("attempt(lambda: open('.env'))"), "A cell can read a hidden file.")
 
-    def network(self) -> str | None:
+    def network(self) -> None:
         """All that it ever dials is a listener of its own, on this machine's loopback."""
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
@@ -168,9 +169,9 @@ class _Trial:
             try:
                 self._box.allow(f"{HOST_LOOPBACK}:{port}")
             except SandboxError as error:
-                return f"Only denial was tried. {error}"
+                # A denial shows nothing unless the same connection works once it is allowed.
+                raise _NotTried(error) from None
             _expect(reaches(HOST_LOOPBACK, _PATIENCE / 4), "A cell cannot reach a server that is allowed.")
-        return None
 
     def undo(self) -> None:
         self._need_writes()
@@ -207,11 +208,15 @@ class _Trial:
         self._need_writes()
         if self._status().isolation == "container":
             raise _NotTried("A container has no checkpoints.")
-        self._run("import os, zlib; noise = os.urandom(1 << 20); checksum = zlib.crc32(noise)")
+        # A microVM's second save writes only the pages that have changed, here some that it has given back.
+        self._run(f"import os, zlib; first = os.urandom({_NOISE})")
+        self._box.checkpoint()
+        checksum = "zlib.crc32(second, zlib.crc32(first))"
+        before = self._run(f"second = os.urandom({_NOISE}); {checksum}").text
         point = self._box.checkpoint()
-        self._run("noise = b''; open('later', 'w').close()")
+        self._run("first = second = b''; open('later', 'w').close()")
         self._box.rewind(point)
-        _expect(self._is_true("zlib.crc32(noise) == checksum"), "A variable did not come back.")
+        _expect(self._is_true(f"{checksum} == {before}"), "A variable did not come back.")
         _expect(not (self._project / "later").exists(), "A later change was not undone.")
 
     def memory_limit(self) -> None:

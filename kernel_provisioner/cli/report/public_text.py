@@ -10,6 +10,7 @@ import getpass
 import os
 import platform
 import re
+import sys
 import traceback
 from contextlib import suppress
 from functools import cached_property
@@ -30,6 +31,7 @@ _PACKAGE = Path(__file__).parents[2]
 _WORD = re.compile(r"[A-Za-z_]+(?:['-][A-Za-z]+)*")
 _LONGER_WORD = re.compile(rb"[A-Za-z_]{4,}")  # A program's code has every shorter one by chance.
 _PUNCTUATED = re.compile(r"""([(\[`'"]*)(.*?)([)\]`'",.:;]*)""")
+_SPACED_FOLDER = re.compile(r"""/[^\s/:]*(?: +[^\s/:]+)+(?<![(\[`'"\0])(?=/)""")
 _HARMLESS = re.compile(
     r"\d{1,4}(\.\d{1,3}){0,2}([KMGT]iB|[smh])?|\d{4}-\d\d-\d\d|CVE-\d+-\d+|v\d|="
     r"|/dev/(kvm|fuse)|/(actions|balloon|boot-source|machine-config|snapshot/(create|load)|vm|vsock)"
@@ -49,14 +51,15 @@ def explain(error: BaseException) -> str:
 class PublicText:
     def __init__(self) -> None:
         """A name or a folder may consist of plain words, so those that are known go first."""
-        names = {platform.node(), platform.node().partition(".")[0]}
+        state = own_state(os.environ, jupyter_data_dir())
+        names = {platform.node(), platform.node().partition(".")[0], str(state), sys.prefix}
         for find in (getpass.getuser, os.getcwd, Path.home):
             with suppress(OSError, KeyError, RuntimeError, ImportError):
                 names.add(str(find()))
         names |= {value for value in os.environ.values() if len(value) >= _SHORTEST_VALUE}
         either = "|".join(map(re.escape, sorted(names - {"", "/"}, key=len, reverse=True)))
         self._private = re.compile(rf"(?<!\w)(?:{either})(?!\w)")
-        self._firecracker = own_state(os.environ, jupyter_data_dir()) / "runtimes/firecracker/firecracker"
+        self._firecracker = state / "runtimes/firecracker/firecracker"
 
     @cached_property
     def _words(self) -> set[str]:
@@ -68,7 +71,8 @@ class PublicText:
         return set(_WORD.findall(" ".join(texts).lower()))
 
     def __call__(self, text: str) -> str:
-        kept = [self._keep(each) for each in self._private.sub("\0", text)[:_MAX_TEXT].split()]
+        text = _SPACED_FOLDER.sub("/\0", self._private.sub("\0", text)[:_MAX_TEXT])
+        kept = [self._keep(each) for each in text.split()]
         return " ".join(word for word, _ in groupby(kept))
 
     def _keep(self, token: str) -> str:

@@ -100,7 +100,7 @@ def _time(python: str, folder: Path, metadata: dict[str, Any]) -> float:
     argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     manager._kernel_spec = KernelSpec(argv=argv, language="python", metadata=metadata)
     # A plain kernel must neither run the user's start-up files nor add to their history.
-    environ = dict(os.environ) | ({} if metadata else {"IPYTHONDIR": str(folder)})
+    environ = dict(os.environ) | ({} if metadata else {"IPYTHONDIR": str(folder), "PYTHONSTARTUP": ""})
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.setsockopt(zmq.RECONNECT_IVL, _REDIAL)
     try:
