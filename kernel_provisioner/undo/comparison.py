@@ -1,6 +1,6 @@
 """Compares the project with its state before some steps. Both diff and undo start here. It only reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from . import spellings, staging
@@ -37,18 +37,20 @@ class Comparison:
     same_files: dict[str, State] = field(default_factory=dict)
     existed: list[str] = field(default_factory=list)  # the names that must be there afterwards
     last_names: dict[Inode, str] = field(default_factory=dict)  # where the steps last saw each inode
-    confused: set[str] = field(default_factory=set)  # as from `spellings.confused`
+    spelt: Callable[[str], str] = str  # gives a path from a listing as it is written here
 
 
 class Comparer:
     def __init__(self, history: History, tree: Tree, originals: Originals, steps: list[PastStep]) -> None:
         self._history, self._tree, self._originals = history, tree, originals
         first, project = steps[0].position, steps[-1].project
-        self._spans = {
+        recent_spans = {
             path: recent
             for path, spans in history.spans.items()
             if (recent := [span for span in spans if span.start > first and span.step.project == project])
         }
+        self._spellings = spellings.Spellings(tree)
+        self._spans = spellings.merged(self._spellings, recent_spans)
         self._now = {path: tree.state(path) for path in self._spans}
         live = {
             state.inode: Contents(path=path, state=state)
@@ -77,7 +79,7 @@ class Comparer:
         return zip(spans, [*(span.before for span in spans[1:]), self._now[path]], strict=True)
 
     def to_now(self) -> Comparison:
-        result = Comparison(confused=spellings.confused(self._tree, self._spans))
+        result = Comparison(spelt=self._spellings.of)
         seen_at: dict[Inode, int] = {}
         same_files: list[tuple[Difference, State, State]] = []
         for path, spans in self._spans.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..system.symlinks import follow
-from . import checkpoints, spellings
+from . import checkpoints
 from .comparison import Comparison, Difference
 from .tree import ROOT, State, Tree, ancestors, child, parent
 
@@ -28,9 +28,6 @@ def complete(comparison: Comparison, tree: Tree, unrecorded: bool) -> list[Probl
     differences = comparison.differences
     checkpoints.include(comparison, tree)
     _add_missing_folders(comparison, tree)
-    confused = [differences[path] for path in comparison.confused if path in differences]
-    for difference in confused:
-        difference.outside = False  # What looks so is the sandbox's own change, under the other spelling.
     conflicts = {path: "changed from outside the sandbox" for path, one in differences.items() if one.outside}
     left: list[Difference] = []
 
@@ -39,8 +36,6 @@ def complete(comparison: Comparison, tree: Tree, unrecorded: bool) -> list[Probl
             difference.left = reason
             left.append(difference)
 
-    for difference in confused:
-        leave(difference, spellings.REASON)
     for path, difference in differences.items():
         was, now = difference.was, difference.now
         if was and difference.was_contents.lost:
@@ -48,8 +43,8 @@ def complete(comparison: Comparison, tree: Tree, unrecorded: bool) -> list[Probl
             leave(differences.get(comparison.last_names.get(was.inode, "")), f"it is what became of {path}")
         elif was and (stat.S_ISCHR(was.mode) or stat.S_ISBLK(was.mode)):
             leave(difference, "undo makes no device nodes")
-        if now and now.is_folder and not difference.in_place and path not in comparison.confused:
-            for inside in (child(path, name) for name in tree.names(path)):
+        if now and now.is_folder and not difference.in_place:
+            for inside in (comparison.spelt(child(path, name)) for name in tree.names(path)):
                 other = differences.get(inside)
                 if other is None or other.was is not None:
                     conflicts.setdefault(inside, "added from outside the sandbox, in a folder that would go")
