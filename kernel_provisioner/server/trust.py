@@ -87,7 +87,9 @@ class _Distrust:
             for store in self._stores:
                 store().carry(_os_path(self._contents, old), _os_path(self._contents, new))
         except (SandboxError, OSError) as error:
-            self._contents.log.warning("If a sandbox wrote %r, %r has lost that mark: %s", old, new, error)
+            self._contents.log.warning(
+                "If a sandbox wrote %r, %r may have lost that mark: %s", old, new, error
+            )
 
 
 def _then(result: Any, follow_up: Callable[[Any], None]) -> Any:

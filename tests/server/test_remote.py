@@ -183,6 +183,19 @@ def test_an_older_gateway_gives_only_its_kernelspecs_word_and_has_no_marks(gatew
         save(laptop, "b.ipynb", notebook())
 
 
+def test_a_rename_that_the_gateway_missed_is_sent_before_a_notebook_is_trusted(gateway, laptop):
+    gateway.answer = None
+    save(laptop, "old.ipynb", notebook())
+    assert laptop.call("PATCH", "/api/contents/old.ipynb", json={"path": "new.ipynb"}).ok
+    gateway.answer = 200, OURS, {}
+    gateway.requests.clear()
+    for _ in range(2):
+        assert laptop.call("GET", "notebooks/mark?path=new.ipynb").ok
+    carry, *questions = gateway.requests
+    assert json.loads(carry[2] or "{}").get("new") == str(laptop.project / "new.ipynb")
+    assert all("/marks?" in path for path, _, _ in questions)
+
+
 def test_any_bytes_are_an_answer_or_a_refusal():
     chance, usual = random.Random(1), b'{"message": "a\\udcff", "total": 1e9, "conflicts": [null, {}]}'
     for _ in range(3000):

@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import os
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ...errors import SandboxError
@@ -16,14 +18,21 @@ from . import connection
 _PATIENCE = 5.0  # Seconds for an answer.
 _PAUSE = 15.0  # Seconds without a request after one that took so long.
 _LAST_TIME = 2.0**35  # Seconds since the epoch. Every system can show a date before this.
+_MAX_UNSENT = 1_000  # Renames and copies that are kept for a gateway that does not answer.
+
+
+class _Unanswered(SandboxError):
+    pass
 
 
 class GatewayMarks:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="jupyter-sandbox-marks")
         self._stalled: tuple[float, str] | None = None
+        self._unsent: deque[dict[str, str]] = deque(maxlen=_MAX_UNSENT)
 
     def written(self, path: str) -> float | None:
+        self._send_carries()
         for spelling in _spellings(path):
             written = self._ask("marks", query={"path": spelling}).get("written")
             if isinstance(written, int | float) and 0 < written < _LAST_TIME:
@@ -42,24 +51,42 @@ class GatewayMarks:
 
     def carry(self, old: str, new: str) -> None:
         for spell in (str, os.path.realpath)[: max(len(_spellings(old)), len(_spellings(new)))]:
-            self._ask("marks/carry", body={"old": spell(old), "new": spell(new)})
+            self._unsent.append({"old": spell(old), "new": spell(new)})
+        if refusals := self._send_carries():
+            raise refusals[0]
+
+    def _send_carries(self) -> list[SandboxError]:
+        """Returns the gateway's refusals. What it does not answer is sent again before the next question."""
+        refusals = []
+        for body in self._unsent.copy():
+            try:
+                self._ask("marks/carry", body=body)
+            except _Unanswered:
+                raise
+            except SandboxError as refusal:
+                refusals.append(refusal)
+            with suppress(ValueError):  # Another thread has sent it too, which does no harm.
+                self._unsent.remove(body)
+        return refusals
 
     def _ask(
         self, route: str, query: Mapping[str, str] = {}, body: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         began = time.monotonic()
         if self._stalled and began < self._stalled[0]:
-            raise SandboxError(self._stalled[1])
+            raise _Unanswered(self._stalled[1])
         answer = self._threads.submit(lambda: asyncio.run(connection.fetch(route, query, body, _PATIENCE)))
         try:
             return connection.decode(*answer.result(_PATIENCE + 1))
         except connection.NotServed:
             return {}
-        except (Refusal, TimeoutError) as error:
+        except (connection.Failure, TimeoutError) as error:
             text = str(error) or f"The gateway at {connection.place()} did not answer in time."
             if time.monotonic() - began > _PATIENCE / 2:
                 self._stalled = time.monotonic() + _PAUSE, text
-            raise SandboxError(text) from None
+            raise _Unanswered(text) from None
+        except Refusal as refusal:
+            raise SandboxError(str(refusal)) from None
 
 
 def _spellings(path: str) -> list[str]:
