@@ -89,6 +89,12 @@ def test_the_panel_shows_and_controls_a_remote_sandbox(lab, page, gateway, serve
     expect(notebook.cell(1)).to_contain_text("Taken back")
     expect(notebook.run(2)).to_have_text("1")
     assert notes.read_text() == "mine\n"
+    page.evaluate("void jupyterapp.commands.execute('sandbox:take-back')")
+    panel.answer("Take Back")
+    expect(notebook.cell(1).locator(".jp-Sandbox-mark")).to_have_text("1 file")
+    expect(notebook.run(2)).to_have_text("2")
+    assert notes.read_text() == "lost"
+    notes.write_text("mine\n")
     expect(panel.badge).to_have_text("Verified")
     assert gateway.token not in page.content()
 
