@@ -12,16 +12,15 @@ def resolve(path: str, order: Order, claim: Claim) -> str | None:
 
     So the answer says nothing of the host's other files, even through a link that the guest made.
     """
+    # These are real paths already. To resolve one again would follow a link that a guest has put there since.
     shared = [claim.project, *(Mount.read(entry).path for entry in claim.policy.mounts)]
     if claim.policy.image == "host":
         pythons = order.python, os.path.realpath(order.python)
-        shared += [str(Path(each).parent.parent / "lib") for each in pythons]
+        shared += [os.path.realpath(Path(each).parent.parent / "lib") for each in pythons]
     if path == "~" or path.startswith("~/"):
         path = order.home + path[1:]
     try:
         found = Path(os.path.realpath(os.path.normpath(os.path.join(claim.cwd, path)), strict=True))
     except (OSError, ValueError):
         return None
-    return (
-        str(found) if any(found.is_relative_to(os.path.realpath(each)) for each in shared if each) else None
-    )
+    return str(found) if any(found.is_relative_to(each) for each in shared if each) else None

@@ -70,3 +70,7 @@ def test_only_paths_that_the_sandbox_shares_are_resolved(start, project, tmp_pat
         assert resolve(library) == os.path.realpath(library)
     for other in ("none.py", "../beside.py", "~/private.py", "link.py", "loop", "a\0", "\ud800", "x" * 5000):
         assert resolve(other) is None
+
+    data.rename(home / "resolved-before")  # As a kernel could whose project holds this one's mount.
+    data.symlink_to(home)
+    assert resolve("~/private.py") is resolve("~/resolved-data/private.py") is None
