@@ -45,8 +45,7 @@ def _shown(record: Record) -> str:
     words: list[Any] = ["blocked"] if record.get("verdict") == "denied" else []
     match record["type"]:
         case "exec":
-            argv = record.get("argv")
-            words += ["run", *(_quoted(str(word)) for word in (argv if isinstance(argv, list) else ()))]
+            words += ["run", *_command(record.get("argv"))]
         case "file":
             words += ["→" if record.get("to") else "", _size(record.get("bytes"))]
         case "net":
@@ -68,6 +67,8 @@ def _shown(record: Record) -> str:
 
 def _sandbox(record: Record) -> list[str]:
     event = str(record.get("event"))
+    if event == "arguments":
+        return _command(record.get("arguments"))
     words = [_PAST.get(event, f"{event}ed"), _size(record.get("size"))]
     if "after_cell" in record:
         words += [f"to after cell {record['after_cell']}", "automatic" * bool(record.get("automatic"))]
@@ -86,8 +87,9 @@ def _network(record: Record) -> list[str]:
     return [*words, _size(sum(each for each in moved if isinstance(each, int)) or None)]
 
 
-def _quoted(word: str) -> str:
-    return shlex.quote(word).replace("'\"'\"'", r"'\''")
+def _command(argv: object) -> list[str]:
+    words = argv if isinstance(argv, list) else []
+    return [shlex.quote(str(word)).replace("'\"'\"'", r"'\''") for word in words]
 
 
 def _size(count: object) -> str:

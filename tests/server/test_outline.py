@@ -121,6 +121,12 @@ def test_each_event_heads_one_group_and_automatic_checkpoints_show_only_in_a_sea
         assert sum(each["rows"] for each in outline_of(entries, Words(text=words)).since(0)) == count
 
 
+def test_ipykernels_arguments_are_found_as_their_row_shows_them():
+    (record,) = numbered([event("arguments", arguments=["--ext=mine", "--c=x = 1"])])
+    assert Words(text="arguments --ext=mine '--c=x = 1'").matches(record)
+    assert not Words(text="sed").matches(record)
+
+
 def test_cells_count_as_taken_back_while_the_kernel_is_without_them():
     entries = [(1, START), saved("a", 1), (2, START), saved("b", 2), (3, START)]
 
