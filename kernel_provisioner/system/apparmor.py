@@ -68,6 +68,11 @@ def grant_stamp() -> str:
     return ""
 
 
+def is_permitted() -> bool:
+    """Whether this process descends from a launcher. For a worker of the service, that is root's."""
+    return current_profile().startswith(_NAME.format(uid=""))
+
+
 def restart_permitted() -> None:
     """Start this program again through the launcher, unless there is none or that has been done."""
     if os.environ.pop(_RESTARTED, None) != str(os.getpid()) and (launcher := _launcher()):

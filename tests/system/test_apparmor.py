@@ -32,7 +32,9 @@ def test_a_launcher_that_others_could_have_written_is_not_run(launcher, monkeypa
     assert apparmor.permitted(["true"]) == ["true"]
 
 
-def test_each_grant_leaves_the_old_supervisor_and_the_microvms_old_verdict_behind(launcher, tmp_path):
+def test_each_grant_leaves_the_old_supervisor_and_the_microvms_old_verdict_behind(
+    launcher, tmp_path, monkeypatch
+):
     class Runtime:
         def identity(self):
             return "the same"
@@ -41,7 +43,9 @@ def test_each_grant_leaves_the_old_supervisor_and_the_microvms_old_verdict_behin
     for change in (lambda: None, lambda: os.utime(launcher, (1000, 1000)), launcher.unlink):
         change()
         seen += [addresses.own_supervisor(tmp_path), trial._subject(Runtime())]
-    assert len(set(seen)) == 6
+    # A worker of the service has no launcher of its own, only the profile of root's.
+    monkeypatch.setattr(apparmor, "current_profile", lambda: "jupyter-sandbox-userns-0 (unconfined)")
+    assert len({*seen, trial._subject(Runtime())}) == 7
 
 
 @pytest.mark.parametrize(("command", "launches"), [("doctor", 1), ("setup", 1), ("ps", 0)])

@@ -116,7 +116,8 @@ def _verdict_file(state: Path) -> Path:
 
 def _subject(runtime: Runtime) -> str:
     """What a verdict holds for. Several machines may share one home folder."""
-    return repr([_FORMAT, runtime.identity(), tuple(os.uname()), os.geteuid()]) + apparmor.grant_stamp()
+    grant = apparmor.grant_stamp() + " permitted" * apparmor.is_permitted()
+    return repr([_FORMAT, runtime.identity(), tuple(os.uname()), os.geteuid()]) + grant
 
 
 def _boot_id() -> str:
