@@ -23,8 +23,8 @@ from tests.wire import RawLink
 kernels = {}
 
 
-def start(folder=".", environ={}, **settings):  # noqa: B006
-    kernel = Kernel(manager_for(settings), Path(folder).absolute(), env=os.environ | environ)
+def start(folder=".", environ={}, launch={}, **settings):  # noqa: B006
+    kernel = Kernel(manager_for(settings), Path(folder).absolute(), env=os.environ | environ, **launch)
     kernels[kernel.id] = kernel
     return kernel.id
 

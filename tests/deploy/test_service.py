@@ -67,6 +67,15 @@ def test_a_kernel_has_its_own_users_git_identity_and_data(bob):
     assert printed.split() == ["Bob", "his"]
 
 
+def test_a_kernel_can_have_encryption_and_arguments(bob):
+    arguments = ["--InteractiveShellApp.exec_lines=early = 7"]
+    launch = {"transport_encryption": "required", "extra_arguments": arguments}
+    with closing_kernel(bob, launch=launch) as kernel:
+        assert bob.ask(f"bool(kernels[{kernel!r}].client.curve_publickey)")
+        assert bob.cell(kernel, "print(early)")["stdout"] == "7\n"
+        assert arguments in [each.get("arguments") for each in records(bob, kernel)]
+
+
 def test_a_container_needs_a_grant_and_is_then_the_callers(service, bob):
     with closing_kernel(bob, isolation="container") as kernel:
         assert status_of(bob, kernel)["isolation"] == "gvisor"
