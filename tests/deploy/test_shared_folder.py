@@ -13,6 +13,7 @@ from kernel_provisioner.undo.spellings import REASON
 from tests.undo.guest import Guest, fill
 
 FILES = {"a.txt": "a", "b.txt": "b", "data/c": "c", "plain": "p"}
+SHORT_NAMES = {".git": "GIT~1", "a~b.ipynb": "A~B~1.IPY"}  # Windows gives these to long names.
 RESPELL = """
 import os
 os.rename("a.txt", "t"); os.rename("t", "A.txt")
@@ -45,7 +46,12 @@ def contents(project):
 
 
 def test_no_spelling_passes_a_rule_or_is_beyond_undo_and_rewind(project):
+    (project / "a~b.ipynb").touch()
+    for name, short in SHORT_NAMES.items():
+        os.setxattr(project / name, "system.ntfs_dos_name", short.encode())
     with Sandbox(project=project, pool_size=0, preload="off") as box:
+        for short in SHORT_NAMES.values():
+            assert (project / short).exists() and not box.run(f"import os; os.stat({short!r})").ok, short
         assert box.run("open('.ENV').read()").error.name == "FileNotFoundError"
         for name in (".GIT/Hooks/pre-commit", ".Git/CONFIG", ".VSCode/Tasks.json"):
             assert box.run(f"open({name!r}, 'w')").error.name == "PermissionError"

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import re
 import stat
 import time
 
@@ -22,7 +23,7 @@ _SCRATCH_SECONDS = 3600
 
 def _is_short_alias(folder: int, name: str) -> bool:
     """Whether ``name`` is found but not listed, as GIT~1 stands for .git on a Windows drive."""
-    if not name.partition("~")[2][:1].isdigit() or len(name) > len("12345678.123"):
+    if not re.search("~[0-9]", name) or len(name) > len("12345678.123"):
         return False
     fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
     try:
