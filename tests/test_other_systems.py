@@ -185,6 +185,7 @@ def test_the_package_comes_from_its_origin_and_never_from_an_index_or_the_projec
         ("win32", "home", "your home folder"),
         ("darwin", ".", "holds it"),
         ("darwin", "home/a, b", "Lima cannot mount a path with ','"),
+        ("win32", sys.prefix, "the Python environment"),
         ("win32", "home/a\nb", "cannot be printed"),
     ],
 )
