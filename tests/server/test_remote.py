@@ -1,5 +1,6 @@
 """A real Jupyter server in front of a made-up gateway, which answers as a broken or hostile one might."""
 
+import asyncio
 import json
 import random
 import re
@@ -10,10 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
+from jupyter_server.gateway.gateway_client import GatewayClient
+from tornado import httpserver, netutil, web, websocket
 
 from kernel_provisioner.server import changes, checkpoints, kernels, logs, persisted, ports, questions, staged
 from kernel_provisioner.server.remote import connection, routes
 from kernel_provisioner.server.route import GATEWAY_HEADER, ID, Refusal
+from tests.kernels import PATIENCE
 from tests.server.jupyter import Server
 from tests.server.test_trust import is_trusted, notebook, save
 
@@ -218,3 +222,32 @@ def test_a_wrong_certificate_and_a_closed_port(gateway, laptop):
     gateway.shutdown()
     gateway.server_close()
     assert "refuses the connection" in laptop.call("GET", f"kernels/{KERNEL}").json()["message"]
+
+
+def test_a_page_that_leaves_during_the_handshake_leaves_no_connection(monkeypatch):
+    async def main():
+        asked, answer, closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        class Slow(websocket.WebSocketHandler):
+            async def prepare(self):
+                asked.set()
+                await answer.wait()
+
+            def on_close(self):
+                closed.set()
+
+        (listening,) = netutil.bind_sockets(0, "127.0.0.1")
+        client = GatewayClient(url=f"http://127.0.0.1:{listening.getsockname()[1]}")
+        monkeypatch.setattr(GatewayClient, "instance", lambda: client)
+        server = httpserver.HTTPServer(web.Application([(".*", Slow)]))
+        server.add_socket(listening)
+        connecting = asyncio.create_task(connection.connect("questions"))
+        await asked.wait()
+        connecting.cancel()
+        await asyncio.wait([connecting])
+        answer.set()
+        await closed.wait()
+        server.stop()
+        assert connecting.cancelled()
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))

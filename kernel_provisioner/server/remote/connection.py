@@ -1,5 +1,6 @@
 """Requests to the gateway, with the settings of Jupyter's own client, and a sentence for each failure."""
 
+import asyncio
 import json
 import socket
 import ssl
@@ -156,6 +157,13 @@ async def connect(route: str) -> websocket.WebSocketClientConnection:
     url = url_path_join(GatewayClient.instance().ws_url or "", PREFIX, route)
     try:
         request = httpclient.HTTPRequest(url, **_options())
-        return await websocket.websocket_connect(request, ping_interval=_PING, max_message_size=_MAX_MESSAGE)
+        connecting = asyncio.ensure_future(
+            websocket.websocket_connect(request, ping_interval=_PING, max_message_size=_MAX_MESSAGE)
+        )
+        return await asyncio.shield(connecting)
+    except asyncio.CancelledError:
+        # Tornado goes on connecting, and the gateway would take that connection for a page to ask.
+        connecting.add_done_callback(lambda done: done.exception() or done.result().close())
+        raise
     except Exception as error:
         raise Failure(_cause(error, is_action=False)) from None
