@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,28 @@ def test_a_server_elsewhere_runs_cells_in_the_gateways_project(sandbox_home, gat
         server.stop()
     assert "made.txt" in command("audit", "show", kernel).stdout
     assert json.loads(command("audit", "verify", kernel, "--json").stdout)["status"] == "intact"
+
+
+def test_the_script_starts_a_locked_gateway_with_a_private_token(sandbox_home, tmp_path):
+    project, port = tmp_path / "Q3 'draft' $HOME", free_port()
+    project.mkdir()
+    script = ["sh", Path(sys.prefix, "share/jupyter-sandbox/start-gateway"), project]
+    token, url = Path.home() / ".jupyter/sandbox-gateway-token", f"http://127.0.0.1:{port}/"
+    environ = os.environ | {"KG_PORT": str(port), "JUPYTER_RUNTIME_DIR": str(sandbox_home.parent / "run")}
+    with subprocess.Popen(script, env=environ) as process:
+        try:
+            eventually(Api(url, None).answers)
+            assert Api(url, None).call("POST", "api/kernels").status_code == 401
+            gateway = Api(url, token.read_text().strip())
+            assert list(gateway.ask("GET", "api/kernelspecs")["kernelspecs"]) == ["sandboxed-python"]
+            kernel = gateway.ask("POST", "api/kernels")["id"]
+            assert gateway.run(kernel, "import os; print(os.getcwd())") == f"{project}\n"
+        finally:
+            process.terminate()
+    assert token.stat().st_mode & 0o777 == 0o600
+    token.chmod(0o644)
+    refused = subprocess.run(script, env=environ, capture_output=True, text=True, timeout=PATIENCE)
+    assert refused.returncode == 1 and "Other users may have read" in refused.stderr
 
 
 def test_no_request_widens_the_policy_or_chooses_the_project(sandbox_home, gateway, tmp_path):
