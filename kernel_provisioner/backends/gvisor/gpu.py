@@ -116,7 +116,7 @@ class GpuGvisor(Gvisor):
             private_directory(snapshot)
         driver = self._versions[0]
         raise SandboxError(
-            f"{self._runsc} knows neither NVIDIA's driver {driver} nor another of the "
+            f"{self._runsc} does not know NVIDIA's driver {driver}, and lists none of the "
             f"{driver.partition('.')[0]} series, so no setting can make it work. Install one of those that "
             f"`{self._runsc} nvproxy list-supported-drivers` prints."
         )

@@ -89,5 +89,5 @@ def test_an_unlisted_driver_needs_the_setting_and_shows_as_weaker(sandbox_home, 
     assert weaker == {"gpu": "warn", "sandbox": "warn"}
 
     change_driver("470.1.02")
-    with pytest.raises(SandboxError, match="nor another of the 470 series"):
+    with pytest.raises(SandboxError, match="lists none of the 470 series"):
         start(**settings, unlisted_gpu_driver="allow")
