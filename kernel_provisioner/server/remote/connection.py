@@ -163,7 +163,7 @@ async def connect(route: str) -> websocket.WebSocketClientConnection:
         return await asyncio.shield(connecting)
     except asyncio.CancelledError:
         # Tornado goes on connecting, and the gateway would take that connection for a page to ask.
-        connecting.add_done_callback(lambda done: done.exception() or done.result().close())
+        connecting.add_done_callback(lambda done: None if done.exception() else done.result().close())
         raise
     except Exception as error:
         raise Failure(_cause(error, is_action=False)) from None
