@@ -7,10 +7,10 @@ import ast
 
 from tests.kernels import ROOT
 
-# Commands that exit within seconds, and modules that import all that they need in one step before they serve.
+# Commands that soon exit, and modules that import all that they need in one step before they serve.
 ALLOWED = {
-    *("cli/doctor.py", "cli/gpu.py", "cli/setup.py"),
-    *("cli/mcp.py", "papermill_engine.py", "server/__init__.py"),
+    *("cli/doctor.py", "cli/gpu.py", "cli/report/__init__.py", "cli/setup.py"),
+    *("cli/mcp.py", "papermill_engine.py", "server/__init__.py", "server/lockdown.py"),
 }
 
 

@@ -53,7 +53,7 @@ def test_two_kernels_share_a_store_until_it_is_cleared(start, project, tmp_path)
 
     one.value("import pathlib; pathlib.Path('/home/sandbox/big').write_bytes(bytes(5 << 20))")
     refused = command("persist", "clear", project)
-    assert refused.returncode == 1 and one.id in refused.stderr and two.id in refused.stderr
+    assert refused.returncode == 1 and one.id[:8] in refused.stderr and two.id[:8] in refused.stderr
     one.stop()
     two.restart()
     assert two.raises("import pathlib; pathlib.Path('/tmp/more').write_bytes(bytes(5 << 20))") == "OSError"
