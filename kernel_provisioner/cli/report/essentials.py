@@ -229,10 +229,10 @@ class _Trial:
             self._box.restart()
 
     def restart(self) -> None:
-        self._run("import os; kept = 7\nwith open('/tmp/kept', 'w') as file: file.write('scratch')")
+        self._run("import os; kept = 7\nwith open('/tmp/before-restart', 'w') as file: file.write('scratch')")
         self._box.restart()
         _expect(self._is_true("'kept' not in globals()"), "A variable outlasted the restart.")
-        _expect(self._is_true("open('/tmp/kept').read() == 'scratch'"), "Scratch space was lost.")
+        _expect(self._is_true("open('/tmp/before-restart').read() == 'scratch'"), "Scratch space was lost.")
 
     def audit_log(self) -> str:
         events = self._box.shell(["/bin/echo", "logged"]).events
