@@ -72,7 +72,7 @@ def test_a_boot_loads_the_profile_again(alice):
 
 
 def test_setup_and_doctor_then_work(alice):
-    assert "runs with gVisor isolation" in alice.ssh("jupyter-sandbox setup --no-microvm")
+    assert "runs with gvisor isolation" in alice.ssh("jupyter-sandbox setup --no-microvm")
     found = {
         each["check"]: each
         for each in map(json.loads, alice.ssh("jupyter-sandbox doctor --json").splitlines())
