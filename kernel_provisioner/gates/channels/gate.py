@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+import uuid
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ...errors import GuestFault
@@ -184,9 +186,7 @@ class ChannelsGate:
             request.stop = self._ended or request.stop
             over.set()
         else:
-            self._sent[request.message.id] = request
-            self._forget_old()
-            await self._send(request.channel, request.message)
+            await self._send(request.channel, self._remember(request))
         if not request.is_comm:
             await self._await_completion(request)
 
@@ -220,6 +220,18 @@ class ChannelsGate:
         for request in self.running:
             if request.channel == "shell":
                 request.waiting = paused
+
+    def _remember(self, request: Request) -> Message:
+        """Returns its message for the kernel, with an id that no other unfinished request has.
+
+        Two connections of one session repeat each other's ids. Jupyter opens such a pair to a Kernel Gateway.
+        """
+        message = request.message
+        if (earlier := self._sent.get(message.id)) and (earlier in self.running or not earlier.idle):
+            message = replace(message, header=message.header | {"msg_id": str(uuid.uuid4())})
+        self._sent[message.id] = request
+        self._forget_old()
+        return message
 
     def _forget_old(self) -> None:
         while len(self._sent) > _REMEMBERED:

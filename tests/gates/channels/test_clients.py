@@ -62,6 +62,21 @@ def test_the_console_takes_traitlets(sandbox_home, project):
         console.expect(pexpect.EOF)
 
 
+def test_a_request_with_the_id_of_a_running_one_leaves_both_their_answers(start, project):
+    kernel = start()
+    cell = kernel.begin("import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n6 * 7")
+    twin = kernel.client.session.msg("kernel_info_request")
+    twin["header"]["msg_id"] = cell
+    kernel.client.control_channel.send(twin)
+    answer = kernel.client.get_control_msg(timeout=PATIENCE)
+    assert (answer["msg_type"], answer["parent_header"]["msg_id"]) == ("kernel_info_reply", cell)
+    (project / "go").touch()
+    assert kernel.reply(cell)["status"] == "ok"
+    result = kernel.published(cell, until=lambda message: message["msg_type"] == "execute_result")
+    assert any(message["content"].get("data") == {"text/plain": "42"} for message in result)
+    assert kernel.value("1 + 1") == 2
+
+
 @pytest.fixture(scope="class")
 def in_a_project(sandbox_home, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
