@@ -92,7 +92,12 @@ const pages = {
   'clusters.css': ['MarkerCluster', 'MarkerCluster.Default']
     .map(name => style(`leaflet.markercluster/dist/${name}.css`))
     .join(''),
-  'heat.js': read('leaflet.heat/dist/leaflet-heat.js'),
+  // A frame may have no size yet when its script runs. Drawing then throws, and the map's later layers are lost.
+  'heat.js': `${read('leaflet.heat/dist/leaflet-heat.js')};
+    L.HeatLayer.prototype._redraw = (redraw => function () {
+      this._frame = null;
+      if (this._canvas.width && this._canvas.height) redraw.call(this);
+    })(L.HeatLayer.prototype._redraw);`,
 };
 for (const [name, text] of Object.entries(pages)) {
   writeFileSync(`${OUT}/pages/${name}`, name.endsWith('.js') ? inlinable(text) : text);

@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.kernels import eventually
+
 PLOTLY = """
 import plotly.graph_objects as go
 go.Figure(go.Bar(x=["a", "b", "c"], y=[1, 3, 2])).show(renderer="sandbox")
@@ -112,13 +114,19 @@ IFrame("page.html", 300, 100)
 def test_folium_and_a_page_in_the_project(lab, page, markers):
     lab.configure(outputs="interactive")
     notebook = lab.create(page, [FOLIUM.replace("SERVER", markers.url), LOCAL_PAGE])
+    # The map's script may run before its frame has a size, as it does in a tab that is not in front.
+    narrow = page.add_style_tag(content="iframe { width: 0 !important }")
     places = inside(notebook.run(0))
+    heat = places.locator(".leaflet-heatmap-layer")
+    expect(heat).to_be_attached()
+    narrow.evaluate("style => style.remove()")
     marker = places.locator("img.leaflet-marker-icon")
     marker.click()
     assert marker.evaluate("picture => picture.naturalWidth") > 0
     expect(places.locator(".leaflet-popup")).to_contain_text("Paris")
     expect(places.locator(".marker-cluster")).to_have_text("2")
-    expect(places.locator(".leaflet-heatmap-layer")).to_be_attached()
+    painted = "c => c.width && c.getContext('2d').getImageData(0, 0, c.width, c.height).data.some(Boolean)"
+    eventually(lambda: heat.evaluate(painted))
     expect(places.locator("svg#legend")).to_be_visible()
     expect(page.get_by_text("[sandbox] Withheld")).to_contain_text("a map's tiles")
     expect(inside(notebook.run(1)).locator("p")).to_have_text("42")
