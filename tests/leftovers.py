@@ -1,5 +1,6 @@
 """Finds what a sandbox has on the host, to show that all of it goes."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def own_processes(state, name):
     ]
 
 
+def all_cgroups():
+    """Unlike a glob, this passes over one that is removed meanwhile."""
+    return [Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup")]
+
+
 @dataclass
 class Footprint:
     warden: psutil.Process
@@ -35,12 +41,9 @@ class Footprint:
     def of(cls, kernel_id, state):
         sandbox = sandboxes.get(kernel_id, state)
         warden, folder = psutil.Process(sandbox.status.pid), sandbox.address.parent
-        cgroups = [
-            path
-            for line in Path(f"/proc/{warden.children()[0].pid}/cgroup").read_text().splitlines()
-            for path in Path("/sys/fs/cgroup").glob(f"**/{Path(line.split(':', 2)[2]).name}")
-            if folder.name in line
-        ]
+        lines = Path(f"/proc/{warden.children()[0].pid}/cgroup").read_text().splitlines()
+        names = {Path(line.split(":", 2)[2]).name for line in lines if folder.name in line}
+        cgroups = [path for path in all_cgroups() if path.name in names]
         scratch = list((folder.parent.parent / "scratch").iterdir())
         newest = max(scratch, key=lambda path: path.stat().st_ctime_ns)
         processes = [warden, *warden.children(recursive=True)]

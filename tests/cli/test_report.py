@@ -107,7 +107,7 @@ def test_settings_that_are_plain_words_stay_out(command, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(doctor, "_CHECKS", dict.fromkeys(checks, refuses))
     monkeypatch.setattr(backends, "_BACKENDS", ())
-    assert "account password" in command("doctor", "--report").stdout
+    assert "account password" in " ".join(command("doctor", "--report").stdout.split())
     found = steps(tmp_path / "home/work" / NAME)
     assert {(found["doctor", name]["status"], found["doctor", name]["text"]) for name in checks} == {
         ("fail", "")

@@ -163,7 +163,7 @@ def test_a_shell_has_a_terminal_of_its_own_with_job_control():
         child.sendintr()
         child.expect("in>")
         say("echo status $?", "status 130")
-        say("sh -c 'echo sleep$((1))ng; exec sleep 600'", "sleep1ng")
+        say("sh -c 'echo read$((1))ng; read line'", "read1ng")  # gVisor drops a stop that meets an exec.
         child.sendcontrol("z")
         child.expect("Stopped")
         shown = say(r"kill -9 %1; printf '\e]52;c;eA==\a\e[21t\e[?1049h\e[31mred\n'", rb"\x1b\[31mred")

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import requests
@@ -17,7 +16,7 @@ from tests.deploy.service import SERVICE_UID
 from tests.gates.files.gate import plant
 from tests.gates.ports.clients import SERVER
 from tests.kernels import PATIENCE, eventually
-from tests.leftovers import alive
+from tests.leftovers import alive, all_cgroups
 
 pytestmark = pytest.mark.timeout(PATIENCE * 5)
 
@@ -509,7 +508,7 @@ def test_sigterm_ends_each_sandbox_closes_its_log_and_forwards_every_record(serv
     assert service.stop() == 0
     assert alice.ask(f"kernels[{alice.id!r}].result({cell!r}).error") == "SandboxLost"
     assert not any(map(alive, left)) and not service.socket.exists()
-    assert not list(Path("/sys/fs/cgroup").glob(f"**/jupyter-sandbox-user-{ALICE}-*"))
+    assert not [each for each in all_cgroups() if each.match(f"jupyter-sandbox-user-{ALICE}-*")]
     assert [each.name for each in alice.state.glob("run/*/")] == ["carried"]  # It is for their restarts.
     assert not list(alice.state.glob("work/*"))
     assert {log["state"] for log in audit.summaries(alice.state)} == {"closed"}
