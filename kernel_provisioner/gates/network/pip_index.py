@@ -34,7 +34,7 @@ INSTALLER_HEADERS = frozenset(
 _DISTRIBUTION = re.compile(r".*\.(whl|zip|tar\.(gz|bz2|xz)|tgz)(\.metadata)?")
 # Attributes are skipped whole: a package's author writes some of them, such as the reason for a yank.
 _HTML_LINK = re.compile(
-    rb"""(?i)(<a(?:\s++(?!href[\s=])[^\s"'<>=]++(?:\s*+=\s*+(?:"[^"<]*+"|'[^'<]*+'|[^\s"'<>]++))?)*+"""
+    rb"""(?i)(<a(?>(?:\s++(?!href[\s=])[^\s"'<>=]++(?:\s*+=\s*+(?:"[^"<]*+"|'[^'<]*+'|[^\s"'<>]++))?)*)"""
     rb"""\s++href\s*+=\s*+["']?)((?:https?:)?//[^\s"'<>]+)"""
 )
 _JSON_LINK = re.compile(rb"""([{,]\s*"url"\s*:\s*")((?:https?:)?//[^\s"]+)""")
