@@ -175,7 +175,7 @@ def test_the_package_comes_from_its_origin_and_never_from_an_index_or_the_projec
     for origin in (None, {"url": (tmp_path / WHEEL).as_uri()}, {"url": inside.as_uri()}):
         text = steps(platform, origin)
         assert f"at:\n\n    {tmp_path}/home/{WHEEL}\n" in text
-        assert all(WHEEL in words[-2] for words in commands(text, "pip install"))
+        assert {WHEEL in words[-2] for words in commands(text, "bin/pip install")} == {True}
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,14 @@ SITE_PACKAGES = "opt/venv/lib/python3.11/site-packages"
 
 _REQUIREMENTS = ROOT / "requirements-dev.txt"
 _PACKAGES = """
-    base-files bash ca-certificates coreutils curl dash diffutils findutils git grep gzip iproute2 libc-bin
-    libstdc++6 mawk mount netbase procps python3 python3-venv runc runsc/bookworm-backports sed tar tzdata
-    util-linux
+    apt base-files bash ca-certificates coreutils curl dash diffutils dpkg e2fsprogs findutils git grep gzip
+    iproute2 libc-bin libstdc++6 mawk mount ncurses-bin netbase procps python3 python3-venv runc
+    runsc/bookworm-backports sed shellcheck tar tzdata util-linux
 """
 SYSTEM = CACHE / f"system-{hashlib.sha256(_PACKAGES.encode() + _REQUIREMENTS.read_bytes()).hexdigest()[:12]}"
 
 _MODULES = "virtio_mmio virtio_blk crc32c_generic ext4 fuse overlay tun veth"
-_UNUSED = ("jupyterlab", "mypy", "playwright", "ruff", "librt")  # Large, and for browsers or linting alone.
+_UNUSED = ("jupyterlab", "playwright", "ruff", "librt")  # Large, and for browsers or linting alone.
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -137,6 +137,7 @@ def _system(work, made):
         "etc/passwd": "root:x:0:0::/root:/bin/bash\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
         "etc/group": "root:x:0:\nnogroup:x:65534:\n",
         "etc/hosts": "127.0.0.1 localhost arm64\n::1 localhost\n",
+        "etc/resolv.conf": "",
         "etc/ssl/certs/ca-certificates.crt": "".join(path.read_text() for path in authorities),
         "opt/venv/pyvenv.cfg": "home = /usr/bin\ninclude-system-site-packages = false\n",
     }
