@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from kernel_provisioner.system.linux import die_with_parent
+from tests.initrd import boot_archive
 from tests.kernels import ROOT
 
 from . import supplies
@@ -86,21 +87,8 @@ def _copy_checkout(target):
 def _initrd(kernel, command):
     """A cpio archive, whose init mounts the two disks and runs ``command``."""
     words = shlex.join([*(f"{name}={value}" for name, value in _VARIABLES.items()), *command])
-    files = {
-        **dict.fromkeys(["bin", "dev", "root", "modules"]),
-        "init": _INIT.format(checkout=_CHECKOUT, command=words, ended=_ENDED).encode(),
-        "bin/busybox": (kernel / "busybox").read_bytes(),
-        **{f"modules/{path.name}": path.read_bytes() for path in (kernel / "modules").iterdir()},
-        "TRAILER!!!": b"",
-    }
-    archive = bytearray()
-    for number, (name, content) in enumerate(files.items(), 1):
-        mode = 0o040755 if content is None else 0o100755
-        fields = [number, mode, 0, 0, 1, 0, len(content or b""), 0, 0, 0, 0, len(name) + 1, 0]
-        for part in (f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode(), content or b""):
-            archive += part
-            archive += bytes(-len(archive) % 4)
-    return bytes(archive)
+    init = _INIT.format(checkout=_CHECKOUT, command=words, ended=_ENDED)
+    return boot_archive(init, kernel / "busybox", kernel)
 
 
 def main(command):

@@ -2,7 +2,6 @@
 
 import compileall
 import hashlib
-import lzma
 import os
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from kernel_provisioner.runtimes.distribution import this_machine
 from kernel_provisioner.system.locks import locked
+from tests.initrd import copy_modules
 from tests.kernels import ROOT
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-sandbox-tests", "arm64-1")
@@ -109,18 +109,7 @@ def _kernel(work, made):
     _unpack(work, work / "tree")
     shutil.copy(next(work.glob("tree/boot/vmlinuz-*")), made / "vmlinuz")
     shutil.copy(work / "tree/bin/busybox", made)
-    available = {path.name.split(".")[0].replace("-", "_"): path for path in work.rglob("*.ko.xz")}
-    (made / "modules").mkdir()
-
-    def add(name):
-        if name in available:  # Otherwise it is built in, or has been added.
-            code = lzma.decompress(available.pop(name).read_bytes())
-            for needed in code.split(b"\0depends=")[1].split(b"\0")[0].decode().split(","):
-                add(needed.replace("-", "_"))
-            (made / "modules" / f"{len(os.listdir(made / 'modules')):02}-{name}.ko").write_bytes(code)
-
-    for name in _MODULES.split():
-        add(name)
+    copy_modules(work, made, _MODULES)
 
 
 def _system(work, made):

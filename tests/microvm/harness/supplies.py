@@ -1,7 +1,6 @@
 """QEMU, two Linux kernels and Firecracker, fetched into a cache outside the checkout."""
 
 import hashlib
-import lzma
 import os
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ from kernel_provisioner.images.disk.tree import Tree
 from kernel_provisioner.runtimes.distribution import this_machine
 from kernel_provisioner.runtimes.firecracker import install_runtime
 from kernel_provisioner.system.locks import locked
+from tests.initrd import boot_archive, copy_modules
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-sandbox-tests", "microvm-1")
 TOOLS = CACHE / "tools"
@@ -150,18 +150,7 @@ def _kernel(work, made, flavour, modules):
     _apt(work, "apt-get", "download", depends.split("Depends:")[1].split()[0])
     _unpack(work, work / "tree")
     shutil.copy(next(work.glob("tree/boot/vmlinuz-*")), made / "vmlinuz")
-    available = {path.name.split(".")[0].replace("-", "_"): path for path in work.rglob("*.ko.xz")}
-    (made / "modules").mkdir()
-
-    def add(name):
-        if name in available:  # Otherwise it is built in, or has been added.
-            code = lzma.decompress(available.pop(name).read_bytes())
-            for needed in code.split(b"\0depends=")[1].split(b"\0")[0].decode().split(","):
-                add(needed.replace("-", "_"))
-            (made / "modules" / f"{len(os.listdir(made / 'modules')):02}-{name}.ko").write_bytes(code)
-
-    for name in modules.split():
-        add(name)
+    copy_modules(work, made, modules)
 
 
 def _host_kernel(work, made):
@@ -198,18 +187,4 @@ def initrd(kernel, script):
         "#!/bin/busybox sh\nset -e\nbusybox mount -t devtmpfs dev /dev\n/bin/busybox --install -s /bin\n"
         f"for module in /modules/*; do insmod $module; done\n{script}"
     )
-    files = {
-        **dict.fromkeys(["bin", "dev", "proc", "root", "modules"]),
-        "init": init.encode(),
-        "bin/busybox": (TOOLS / "bin/busybox").read_bytes(),
-        **{f"modules/{path.name}": path.read_bytes() for path in (kernel / "modules").iterdir()},
-        "TRAILER!!!": b"",
-    }
-    archive = bytearray()
-    for number, (name, content) in enumerate(files.items(), 1):
-        mode = 0o040755 if content is None else 0o100755
-        fields = [number, mode, 0, 0, 1, 0, len(content or b""), 0, 0, 0, 0, len(name) + 1, 0]
-        for part in (f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode(), content or b""):
-            archive += part
-            archive += bytes(-len(archive) % 4)
-    return bytes(archive)
+    return boot_archive(init, TOOLS / "bin/busybox", kernel)
