@@ -1,7 +1,7 @@
 """Which versions of Firecracker, its jailer and a guest kernel may be used together.
 
 A version is refused for a fault that reaches our use of it, as Firecracker's changelog describes that fault.
-An advisory about a part that we leave unused is only told.
+An advisory about a part that we leave unused only gives a warning.
 """
 
 import mmap

@@ -137,7 +137,7 @@ def install_runsc(
 ) -> Path:
     """Make a runsc from one of ``SOURCES`` the one in use. "auto" keeps a working earlier choice.
 
-    With the version of NVIDIA's ``driver``, "auto" looks on until it has a runsc that lists it.
+    With the version of NVIDIA's ``driver``, "auto" tries each source until it has a runsc that lists it.
     """
     page_size.check("gvisor")
     runtimes = state / "runtimes"
@@ -186,7 +186,7 @@ def install_runsc(
 def _for_driver(
     state: Path, driver: str, current: Path | None, fetched: Callable[[Iterable[str]], Iterator[Path]]
 ) -> Path | None:
-    """The first runsc that lists ``driver``, or else the newest, which can best do without.
+    """The first runsc that lists ``driver``, or else the newest, which is likeliest to work with it.
 
     An older one never replaces ``current``. It stays beside it, where only kernels with a GPU find it.
     """

@@ -24,11 +24,11 @@ from .api import Api
 # free memory comes from the agent, because these releases cannot read the statistics of Linux 6.12.
 SETTINGS = {"stats_polling_interval_s": 65535}
 
-_WINDOW = 3  # Looks for which memory must have stayed free.
+_WINDOW = 3  # Consecutive samples in which memory must have stayed free.
 _LEAST = 32  # MiB. Less is not worth taking.
 _RESERVE = 48  # MiB of free memory that the balloon leaves to the guest.
 _STEP = 16  # MiB by which the balloon grows at a time.
-_POLL = 0.02  # Seconds between looks at a balloon that is changing.
+_POLL = 0.02  # Seconds between checks of the balloon's size while it changes.
 _STALL = 10.0  # Seconds after which a balloon that does not change is given up.
 _PATIENCE = 3600.0  # Seconds. Firecracker answers nothing while it saves a checkpoint.
 # Each run of dropped pages splits a mapping, and Firecracker dies at Linux's limit of 65,530. One step can
@@ -49,22 +49,22 @@ class Surplus:
     """
 
     def __init__(self) -> None:
-        self._looks: deque[tuple[int, int]] = deque(maxlen=_WINDOW)
+        self._samples: deque[tuple[int, int]] = deque(maxlen=_WINDOW)
         self._baseline: int | None = None
 
     def observe(self, resident: int, free: int) -> int:
-        self._looks.append((resident, free))
+        self._samples.append((resident, free))
         if self._baseline is None:
             self._baseline = resident + free
-        if len(self._looks) < _WINDOW:
+        if len(self._samples) < _WINDOW:
             return 0
-        residents, frees = zip(*self._looks, strict=True)
+        residents, frees = zip(*self._samples, strict=True)
         self._baseline = min(self._baseline, max(residents) + max(frees))
         return int(max(0, min(residents) + min(frees) - self._baseline))
 
     def start_again(self, out_of_reach: int) -> None:
         """Call after each use of the balloon, with what it failed to take and should not try for again."""
-        self._looks.clear()
+        self._samples.clear()
         self._baseline = (self._baseline or 0) + out_of_reach
 
 
