@@ -9,6 +9,7 @@ import sys
 import time
 
 import nbformat
+from playwright.sync_api import expect
 
 from tests.kernels import ISOLATION
 
@@ -97,7 +98,9 @@ class Lab:
 
     def open(self, page, name):
         self.visit(page, name)
-        return Notebook(page, self.project / name)
+        notebook = Notebook(page, self.project / name)
+        notebook.wait_for_widgets()
+        return notebook
 
     def create(self, page, cells, kernel=SANDBOXED):
         """Write a notebook of these code cells, open it, and wait for its kernel."""
@@ -151,6 +154,25 @@ class Notebook:
         self.select(index)
         self.command("notebook:run-cell")
         return self.output(index)
+
+    def wait_for_widgets(self):
+        """Wait until a notebook that was just opened shows the widgets that it has restored.
+
+        jupyterlab_widgets 3.0.17 polls for a model for two seconds, and does not look again after its last
+        pause. A model that arrives in that pause stays "not found", on any kernel, until its output is drawn
+        again. Changing an output's trust draws it again.
+        """
+        expect(self.page.get_by_text("Loading widget...")).to_have_count(0)
+        self.page.evaluate(
+            f"""() => {{
+                for (const cell of {self.PANEL}.content.widgets) {{
+                    if (cell.outputArea?.node.textContent.includes('model not found')) {{
+                        cell.model.outputs.trusted = false;
+                        cell.model.outputs.trusted = true;
+                    }}
+                }}
+            }}"""
+        )
 
     def save(self):
         self.page.evaluate(f"{self.PANEL}.context.save()")
