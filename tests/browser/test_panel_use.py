@@ -12,6 +12,7 @@ from kernel_provisioner import audit
 from kernel_provisioner.control import sandboxes
 from tests.browser.lab import IN_FRONT, PLAIN, SANDBOXED, WAIT, Lab, Notebook
 from tests.browser.panel import Panel
+from tests.kernels import eventually
 from tests.server.logs import add_cell, file, writing
 
 FOCUS = "document.activeElement"
@@ -184,9 +185,7 @@ def test_marks_and_undo_in_a_notebook_that_saves_no_cell_ids(lab, panel):
     notebook.command("filebrowser:go-to-path", path="results")
     editor = page.locator(".jp-FileEditor:visible .cm-content")
     expect(editor).to_have_text("new text")
-    page.wait_for_function(
-        "jupyterapp.serviceManager.contents.listCheckpoints('results/r.txt').then(all => all.length)"
-    )
+    eventually((lab.project / "results/.ipynb_checkpoints/r-checkpoint.txt").exists)
     panel.button("Review or undo changes").press("Enter")
     expect(panel.dialog).to_contain_text(notebook.path.name)
     panel.answer("Undo")
@@ -211,6 +210,30 @@ def test_marks_and_undo_in_a_notebook_that_saves_no_cell_ids(lab, panel):
         panel.button(name).press("Enter")
         expect(panel.button(name)).to_have_count(0)
         has_focus(panel)
+
+
+def test_a_busy_page_leaves_the_focus_where_the_person_has_moved_it(lab, panel):
+    page = panel.page
+    editor = turn_to(page, write(lab, ["1"])).cell(0).get_by_role("textbox")
+    page.evaluate(
+        """() => {
+            const [held, request] = [[], requestIdleCallback];
+            window.requestIdleCallback = callback => held.push(callback);
+            window.becomeIdle = () => {
+                window.requestIdleCallback = request;
+                held.forEach(callback => request(callback));
+                return new Promise(resolve => request(() => resolve()));
+            };
+        }"""
+    )
+    try:
+        panel.open()
+        editor.click()
+    finally:
+        page.evaluate("becomeIdle()")
+    expect(editor).to_be_focused()
+    panel.open()
+    has_focus(panel)
 
 
 def test_hosts_and_time_limits(lab, panel):

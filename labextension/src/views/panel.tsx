@@ -41,7 +41,14 @@ export class Panel extends ReactWidget {
 
   protected onActivateRequest(): void {
     // Showing the panel requests a render. There is nothing to focus until that render is done.
-    requestAnimationFrame(() => void this.renderPromise?.then(() => focusWithin(this.node)));
+    requestAnimationFrame(async () => {
+      const focused = document.activeElement;
+      await this.renderPromise;
+      // That promise waits for the page to be idle. By then the person may have moved the focus themselves.
+      if (document.activeElement === focused || document.activeElement === document.body) {
+        focusWithin(this.node);
+      }
+    });
   }
 
   render(): React.JSX.Element {
