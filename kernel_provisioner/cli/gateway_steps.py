@@ -66,7 +66,7 @@ def _fault(project: Path) -> str | None:
     home = Path.home().resolve()
     if any(project.samefile(each) for each in (home, *home.parents)):
         return "it is your home folder, or holds it"
-    if sys.platform == "win32" and project.samefile(sys.prefix):  # The files gate does not know `Scripts`.
+    if sys.platform == "win32" and project.samefile(sys.prefix):  # Python loads DLLs from that folder.
         return "it is the Python environment that JupyterLab runs from"
     if not str(project).isprintable():
         return "its path has a character that cannot be printed"

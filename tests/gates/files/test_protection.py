@@ -122,6 +122,25 @@ def test_environments_are_protected_whatever_they_are_called(new_gate, project):
     (gate.inside / "tools/script.py").touch()
 
 
+@pytest.mark.parametrize(
+    "files, protected, writable",
+    [
+        (["pyvenv.cfg", "bin/activate", "scripts/a.py"], ["bin/activate"], ["scripts/a.py"]),
+        (["pyvenv.cfg", "Scripts/python.exe", "Lib/a.py"], ["Scripts/activate.bat", "Lib/a.pth"], []),
+        (["conda-meta/history", "condabin/conda"], ["conda-meta/state", "condabin/conda"], []),
+    ],
+    ids=["venv", "venv of Windows", "conda"],
+)
+def test_a_project_that_is_itself_an_environment(new_gate, project, files, protected, writable):
+    plant(project, dict.fromkeys(files, ""))
+    gate = new_gate().mount().claim()
+    for path in protected:
+        refused(open, gate.inside / path, "w")
+    refused(os.unlink, gate.inside / files[0])  # The next kernel would not find the environment.
+    for path in ("analysis.py", *writable):
+        (gate.inside / path).write_text("changed")
+
+
 def test_a_new_environment_works_and_stays_the_sandboxs_after_a_restart(new_gate):
     gate = new_gate().mount().claim()
     gate.shell("/usr/bin/python3 -m venv --without-pip env; env/bin/python -c 'import os'")

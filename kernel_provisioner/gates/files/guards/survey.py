@@ -8,7 +8,7 @@ from functools import partial
 
 from ....notebook_marks import is_notebook
 from ....system.symlinks import follow, relative
-from ..beneath import target_at, walk
+from ..beneath import status_at, target_at, walk
 from ..tree import Share, inode_of
 from . import links, repositories
 from .authored import Authored
@@ -18,10 +18,12 @@ WALK_TIMEOUT = 5.0  # Seconds that a request waits for a walk: about two million
 _STEP = 0.002  # Seconds of walking while the guest is idle, before the gate checks for requests again.
 _MAX_LINKS = 20_000  # The most links that are remembered to be checked again at the end of the walk.
 _IN_ENVIRONMENT = "environment"
+# What is protected of an environment that shares its folder with the project's own files.
+_ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "etc", "share", "condabin", "conda-meta", ENVIRONMENT)
 
 
 def add_environment(anchors: Anchors, path: str) -> None:
-    for part in [path] if path else ["bin", "lib", "lib64", "etc", "share", ENVIRONMENT]:
+    for part in [path] if path else _ENVIRONMENT_PARTS:
         anchors.add(part, _IN_ENVIRONMENT)
 
 
@@ -104,6 +106,9 @@ class Survey:
             name == ENVIRONMENT and not self._authored.holds(entry.stat(follow_symlinks=False))
         ):
             add_environment(self._rules.protected, folder)
+            # Rules ignore letter case, so on any other system this one would cover the user's `scripts`.
+            if not folder and status_at(self._share.root, "Scripts/python.exe"):
+                self._rules.protected.add("Scripts", _IN_ENVIRONMENT)
         elif name == ".git" and folder:
             self._anchor_git(f"{self._share.path}/{folder}")
         elif entry.is_file(follow_symlinks=False) and (rule := self._rules.hiding(path, False)):
