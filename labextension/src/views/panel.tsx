@@ -44,7 +44,7 @@ export class Panel extends ReactWidget {
     requestAnimationFrame(async () => {
       const focused = document.activeElement;
       await this.renderPromise;
-      // That promise waits for the page to be idle. By then the person may have moved the focus themselves.
+      // `renderPromise` resolves only when the page is idle. By then the person may have moved the focus.
       if (document.activeElement === focused || document.activeElement === document.body) {
         focusWithin(this.node);
       }

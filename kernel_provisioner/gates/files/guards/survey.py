@@ -106,7 +106,8 @@ class Survey:
             name == ENVIRONMENT and not self._authored.holds(entry.stat(follow_symlinks=False))
         ):
             add_environment(self._rules.protected, folder)
-            # Rules ignore letter case, so on any other system this one would cover the user's `scripts`.
+            # Only an environment made on Windows has `Scripts`. Rules ignore letter case, so protecting that
+            # name in every environment would also make the user's own `scripts` folder read-only.
             if not folder and status_at(self._share.root, "Scripts/python.exe"):
                 self._rules.protected.add("Scripts", _IN_ENVIRONMENT)
         elif name == ".git" and folder:
